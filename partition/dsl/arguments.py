@@ -1,0 +1,141 @@
+"""Layers' arguments, checked and brought to one hashable form."""
+
+import math
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from partition.dsl.connectivity import Axis, Padding, Window
+from partition.errors import UsageError, check_name, whole_number
+
+Sizes = int | Sequence[int]
+Paddings = str | int | Sequence[str | int | Sequence[int]]
+Activation = str | Callable[[Any], Any] | None
+
+# Each is the function of that name in jax.nn.
+ACTIVATIONS = (
+    "celu",
+    "elu",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "hard_tanh",
+    "identity",
+    "leaky_relu",
+    "log_sigmoid",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "soft_sign",
+    "softplus",
+    "swish",
+    "tanh",
+)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def sizes(place: str, value: Any) -> Sizes:
+    if _is_list(value):
+        return tuple(whole_number(f"{place}[{i}]", entry) for i, entry in enumerate(value))
+    return whole_number(place, value)
+
+
+def _axis_padding(place: str, value: Any) -> str | int | tuple[int, ...]:
+    if isinstance(value, str):
+        check_name(place, value.upper(), ("SAME", "VALID", "CIRCULAR"))
+        return value.upper()
+    if not _is_list(value):
+        return whole_number(place, value, 0)
+    if len(value) != 2:
+        raise UsageError(f"{place} is {value!r}; give a name, a number or a (low, high) pair")
+    return tuple(whole_number(place, side, 0) for side in value)
+
+
+def padding(place: str, value: Any) -> Paddings:
+    if _is_list(value):
+        return tuple(_axis_padding(f"{place}[{i}]", entry) for i, entry in enumerate(value))
+    return _axis_padding(place, value)
+
+
+def activation(place: str, value: Any) -> Activation:
+    if callable(value):
+        # JAX's own functions are kept by name, so that a saved model opens without its code.
+        library = sys.modules.get("jax.nn")
+        return next((name for name in ACTIVATIONS if getattr(library, name, None) is value), value)
+    if value in ("softmax", "log_softmax"):
+        raise UsageError(f"{place}: {value!r} is not elementwise; drop it, as losses take logits")
+    if value is not None:
+        check_name(place, value, ACTIVATIONS)
+    return value
+
+
+def function(place: str, value: Any) -> Callable[..., Any] | None:
+    if value is not None and not callable(value):
+        raise UsageError(f"{place} is {value!r}; give a function, as from jax.nn.initializers")
+    return value
+
+
+def flag(place: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{place} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def number(place: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise UsageError(f"{place} is {value!r}; it must be one finite number")
+    return float(value)
+
+
+def name(place: str, value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value and value.isprintable()):
+        raise UsageError(f"{place} is {value!r}; it must be a string of printable characters")
+    return value
+
+
+def window(
+    shape: tuple[int, ...], size: Sizes, strides: Sizes, dilation: Sizes, pads: Paddings
+) -> Window:
+    """The window that a layer's arguments describe on an input of `shape`."""
+    grid = shape[:-1]
+    if not 1 <= len(grid) <= 3:
+        raise UsageError(
+            f"its input has shape {shape}; it needs 1 to 3 grid axes and then the features, "
+            "such as (28, 28, 1)"
+        )
+
+    def per_axis(what: str, value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, tuple):
+            return (value,) * len(grid)
+        if len(value) != len(grid):
+            raise UsageError(
+                f"{what} {value} is for {len(value)} grid axes, but its input {shape} has "
+                f"{len(grid)}, as the last axis holds the features; give one entry per grid axis, "
+                "or change the input's shape"
+            )
+        return value
+
+    if len(grid) == 1 and isinstance(pads, tuple) and list(map(type, pads)) == [int, int]:
+        pads = (pads,)  # on one axis, two numbers can only mean (low, high)
+    columns = per_axis("window", size), per_axis("strides", strides), per_axis("dilation", dilation)
+    paddings: list[Padding] = [
+        (entry, entry) if isinstance(entry, int) else entry for entry in per_axis("padding", pads)
+    ]
+    axes = tuple(map(Axis, grid, *columns, paddings))
+    for a, axis in enumerate(axes):
+        if axis.outputs < 1:
+            raise UsageError(
+                f"the window spans {axis.extent} sites along axis {a}, but its input {shape} has "
+                f"{axis.inputs + sum(axis.pads)} there with padding; use a smaller window or "
+                'padding="SAME"'
+            )
+    return Window(axes)

@@ -1,0 +1,129 @@
+"""Which input sites each output site reads. Sites are numbered row-major over their grid.
+
+A connectivity that reads some of its input answers two questions: `sources`, all that a set of
+sites reads, for planning; and `taps`, what each site reads, for the kernels.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+Padding = str | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window along one axis: tap t of output o reads input `o * stride + t * dilation - low`."""
+
+    inputs: int
+    size: int
+    stride: int
+    dilation: int
+    padding: Padding
+
+    @property
+    def extent(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def wraps(self) -> bool:
+        return self.padding == "CIRCULAR"
+
+    @property
+    def pads(self) -> tuple[int, int]:
+        if not isinstance(self.padding, str):
+            return self.padding
+        beyond = max((self.inputs - 1) // self.stride * self.stride + self.extent - self.inputs, 0)
+        total = {"VALID": 0, "SAME": beyond, "CIRCULAR": self.extent - 1}[self.padding]
+        return total // 2, total - total // 2
+
+    @property
+    def outputs(self) -> int:
+        return (self.inputs + sum(self.pads) - self.extent) // self.stride + 1
+
+    def locate(self, padded: np.ndarray) -> np.ndarray:
+        """The input at each position of the padded axis, or -1 in the padding."""
+        position = padded - self.pads[0]
+        if self.wraps:
+            return position % self.inputs
+        return np.where((position >= 0) & (position < self.inputs), position, -1)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides over a grid. It is a rule, so planning never lists its connections."""
+
+    axes: tuple[Axis, ...]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(axis.outputs for axis in self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def sources(self, sites: np.ndarray) -> np.ndarray:
+        """The input sites that any of `sites` reads, in order."""
+        if not len(sites):
+            return sites
+        coordinates = np.unravel_index(sites, self.grid)
+        corner = [int(c.min()) for c in coordinates]
+        within = tuple(c - low for c, low in zip(coordinates, corner, strict=True))
+        read = np.zeros([c.max() + 1 for c in within], bool)
+        read[within] = True
+        # A window is separable, so the sites' bounding box is widened one axis at a time.
+        positions = []
+        for a, axis in enumerate(self.axes):
+            narrow = np.moveaxis(read, a, 0)
+            span = (len(narrow) - 1) * axis.stride + 1
+            wide = np.zeros((span + axis.extent - 1, *narrow.shape[1:]), bool)
+            for start in range(0, axis.extent, axis.dilation):
+                wide[start : start + span : axis.stride] |= narrow
+            read = np.moveaxis(wide, 0, a)
+            positions.append(axis.locate(corner[a] * axis.stride + np.arange(len(wide))))
+        found = self._number([p[i] for p, i in zip(positions, np.nonzero(read), strict=True)])
+        found = found[found >= 0]
+        return np.unique(found) if any(axis.wraps for axis in self.axes) else found
+
+    def taps(self, sites: np.ndarray) -> np.ndarray:
+        """[sites, taps]: the input site under each tap, or -1 in the padding."""
+        coordinates = np.unravel_index(sites, self.grid)
+        offsets = np.indices(self.shape, sparse=True)
+        positions = [
+            axis.locate(np.add.outer(c * axis.stride, offset * axis.dilation))
+            for axis, c, offset in zip(self.axes, coordinates, offsets, strict=True)
+        ]
+        return self._number(positions).reshape(len(sites), self.size)
+
+    def _number(self, positions: list[np.ndarray]) -> np.ndarray:
+        number = positions[0]
+        for axis, position in zip(self.axes[1:], positions[1:], strict=True):
+            number = np.where((number < 0) | (position < 0), -1, number * axis.inputs + position)
+        return number
+
+
+@dataclass(frozen=True)
+class SameSite:
+    """Each site reads the input at its own position."""
+
+    size = 1
+
+    def sources(self, sites: np.ndarray) -> np.ndarray:
+        return sites
+
+    def taps(self, sites: np.ndarray) -> np.ndarray:
+        return sites[:, None]
+
+
+@dataclass(frozen=True)
+class Everything:
+    """Each site reads the whole input."""
+
+
+Connectivity = Window | SameSite | Everything

@@ -1,0 +1,87 @@
+"""A model as JSON, and back. No code is saved, so a user's function is recorded by name alone."""
+
+import json
+from dataclasses import fields
+from itertools import zip_longest
+from typing import Any
+
+from partition.dsl.graph import Input, Model, Value, kind
+from partition.dsl.layers import AvgPool, Dense, Local, MaxPool, Rescale
+from partition.errors import UsageError, check_name
+
+_LAYERS = {kind(layer): layer for layer in (Local, MaxPool, AvgPool, Dense, Rescale)}
+
+
+def describe(model: Model) -> dict[str, Any]:
+    graph = model._graph
+    description = {
+        "inputs": [{"name": node.name, "shape": node.shape} for node in graph.inputs],
+        "layers": [
+            {
+                "type": kind(type(node.layer)),
+                "inputs": node.inputs,
+                "arguments": {f.name: getattr(node.layer, f.name) for f in fields(node.layer)},
+            }
+            for node in graph.layers
+        ],
+        "outputs": graph.outputs,
+    }
+    return json.loads(json.dumps(description, default=_describe_function))
+
+
+def _describe_function(function: Any) -> dict[str, str]:
+    return {"function": getattr(function, "__name__", type(function).__name__)}
+
+
+def restore(
+    description: dict[str, Any], model: Model | None, place: str, *, trained: bool = False
+) -> Model:
+    """The described model: `model` if that is given and matches, and otherwise built anew.
+
+    A `trained` model has its weights already, and so can do without its initialisers.
+    """
+    if model is not None:
+        _check_same(description, model, place)
+        return model
+    inputs = [Input(entry["shape"], entry["name"]) for entry in description["inputs"]]
+    values: dict[str, Value] = {x.name: x for x in inputs}
+    for entry in description["layers"]:
+        check_name(f"{place}: layer type", entry["type"], _LAYERS)
+        arguments = dict(entry["arguments"])
+        if trained:
+            arguments.pop("kernel_init", None)
+        for argument, value in arguments.items():
+            if isinstance(value, dict):
+                raise UsageError(
+                    f"{place}: the {argument} of layer {arguments['name']!r} is your own function "
+                    f"{value['function']!r}, and code is never saved; pass the model as model= "
+                    "(--model on the command line)"
+                )
+        layer = _LAYERS[entry["type"]](**arguments)
+        values[arguments["name"]] = layer(*(values[name] for name in entry["inputs"]))
+    outputs = description["outputs"]
+    if isinstance(outputs, str):
+        return Model(inputs, values[outputs])
+    return Model(inputs, {key: values[name] for key, name in outputs.items()})
+
+
+def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
+    if not isinstance(model, Model):
+        raise UsageError(f"model is {model!r}; give the pt.Model that {place} was saved from")
+    for was, now in zip_longest(_facts(saved), _facts(describe(model)), fillvalue="nothing more"):
+        if was != now:
+            raise UsageError(
+                f"{place} was saved for another model: it has {was} where the given model has "
+                f"{now}; pass the model that was saved"
+            )
+
+
+def _facts(description: dict[str, Any]) -> list[str]:
+    facts = [f"input {x['name']!r} of shape {tuple(x['shape'])}" for x in description["inputs"]]
+    for layer in description["layers"]:
+        name = layer["arguments"]["name"]
+        facts.append(f"{layer['type']} layer {name!r} on {layer['inputs']}")
+        # An initialiser does not change what a model computes, and may have been left behind.
+        arguments = sorted(item for item in layer["arguments"].items() if item[0] != "kernel_init")
+        facts += [f"{argument}={value!r} in layer {name!r}" for argument, value in arguments]
+    return [*facts, f"outputs {description['outputs']!r}"]

@@ -1,0 +1,50 @@
+"""Checks that arrays are batches of a model's inputs. It reads only their shapes and types."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from partition.dsl.graph import Graph, Node
+from partition.errors import UsageError, check_name
+
+
+def name_inputs(graph: Graph, x: Any) -> dict[str, Any]:
+    """One array, or a dict of them, as a dict by input name, each `(batch, *shape)`."""
+    names = [node.name for node in graph.inputs]
+    if not isinstance(x, Mapping):
+        if len(names) > 1:
+            raise UsageError(f"the model has the inputs {names}; give a dict with those keys")
+        x = {names[0]: x}
+    for name in x:
+        check_name("the model's inputs", name, names)
+    if missing := [name for name in names if name not in x]:
+        raise UsageError(f"input {missing[0]!r} is missing; give a dict with the keys {names}")
+    arrays = {
+        node.name: conform(node, x[node.name], f"input {node.name!r}") for node in graph.inputs
+    }
+    lengths = {name: array.shape[0] for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        raise UsageError(f"the inputs have the lengths {lengths}; give equally many examples")
+    return arrays
+
+
+def conform(node: Node, array: Any, place: str) -> Any:
+    """`array` as `(batch, *node.shape)`. A missing last axis of size 1 is added."""
+    if not hasattr(array, "dtype"):
+        array = np.asarray(array)
+    if not np.can_cast(array.dtype, np.longdouble):
+        raise UsageError(f"{place} has the type {array.dtype}; give real numbers")
+    shape = tuple(array.shape)
+    if shape[1:] == node.shape:
+        return array
+    if shape and (*shape[1:], 1) == node.shape:
+        return array[..., None]
+    if shape == node.shape or (*shape, 1) == node.shape:
+        fix = "add a batch axis with x[None]"
+    elif (*shape[2:], *shape[1:2]) == node.shape:
+        fix = "move the features last with np.moveaxis(x, 1, -1)"
+    else:
+        fix = "reshape the data, or change the model's input shape"
+    expected = ", ".join(map(str, node.shape))
+    raise UsageError(f"{place} has shape {shape}, but the model takes (batch, {expected}); {fix}")

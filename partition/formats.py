@@ -1,0 +1,80 @@
+"""What all saved files share: a kind and a version, atomic writing, and errors on reading."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from partition.errors import MissingError, UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of JSON document, and the version of it that this release writes."""
+
+    kind: str
+    version: int
+
+    def stamp(self, content: dict[str, Any]) -> dict[str, Any]:
+        return {"format": f"partition {self.kind}", "version": self.version, **content}
+
+    def parse(self, text: bytes, path: Path) -> dict[str, Any]:
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != f"partition {self.kind}":
+            raise UsageError(f"{path} is not a saved {self.kind}; check the path")
+        if document["version"] > self.version:
+            raise UsageError(
+                f"{path} has format version {document['version']}, and this release reads up to "
+                f"{self.version}; upgrade jax-partition"
+            )
+        return document
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turns whatever a missing, cut or garbled file raises into one message that names it."""
+    if not path.exists():
+        raise MissingError(f"{path} does not exist; give the path of {what}")
+    try:
+        yield
+    except UsageError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        OSError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise UsageError(
+            f"{path} cannot be read as {what} ({type(error).__name__}: {error}); "
+            "check the path, and replace the file if it is damaged"
+        ) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; give the name of a file to write")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
