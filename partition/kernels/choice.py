@@ -1,0 +1,57 @@
+"""Which implementation runs: by the user's wish, by what was built, and by the target platform."""
+
+import logging
+import os
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh
+
+from partition.errors import check_name
+from partition.kernels import native
+from partition.kernels.native import Native
+from partition.kernels.portable import Portable
+
+_CACHE_SIZED = Portable(block_bytes=4 << 20)
+_ACCELERATOR_SIZED = Portable(block_bytes=64 << 20)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation for CPUs and one for the rest. Lowering keeps the one for its target."""
+
+    cpu: Native | Portable
+    name: str  # of the one that the mesh's own devices run
+
+    def run(self, call: str, *operands: Array, **options: Any) -> Any:
+        return lax.platform_dependent(
+            *operands,
+            cpu=partial(getattr(self.cpu, call), **options),
+            default=partial(getattr(_ACCELERATOR_SIZED, call), **options),
+        )
+
+
+def choose_kernel(name: str, mesh: Mesh | AbstractMesh) -> Kernel:
+    """The kernel called `name`. CPU devices share the machine's cores, so each gets its share."""
+    builds = {f"native-{build}": build for build in native.builds()}
+    check_name("kernel", name, ["auto", "xla", *builds])
+    on_cpu = isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu"
+    if name == "auto":
+        name = next(iter(builds), "xla")
+        if on_cpu and not builds:
+            _say_portable()
+    if name == "xla":
+        return Kernel(_CACHE_SIZED, name)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = max(1, (cores or 1) // mesh.size)
+    return Kernel(Native(builds[name], threads), name if on_cpu else "xla")
+
+
+@cache
+def _say_portable() -> None:
+    logging.getLogger("partition").warning(
+        "partition was installed without a C++ compiler, so it uses its slower portable kernel. "
+        "For the native kernel, install GCC or Clang and then reinstall jax-partition."
+    )

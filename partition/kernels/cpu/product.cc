@@ -1,0 +1,157 @@
+// The local product as small matrix products, one for each run of consecutive input sites.
+// Compiled once for each instruction set, under the name PRODUCT.
+#include "product.h"
+
+#include "tiles.h"
+#include "transpose.h"
+
+namespace partition {
+namespace {
+
+// The forward pass sums in chunks that stay in the first-level cache while each tile reads them.
+constexpr int64_t kChunkFloats = 4096;
+constexpr int64_t kLeastChunkRows = 32;
+constexpr int kMostSpans = 32;
+
+// Calls visit(tap, input, count) for each run of taps that read consecutive sites of `inputs`.
+template <typename Visit>
+INLINE void ForEachRun(const int32_t* taps, int64_t count, Range inputs, Visit visit) {
+  for (int64_t tap = 0, length; tap < count; tap += length) {
+    const int64_t input = taps[tap];
+    length = 1;
+    if (input < inputs.begin || input >= inputs.end) continue;
+    const int64_t longest = Min(count - tap, inputs.end - input);
+    while (length < longest && taps[tap + length] == input + length) ++length;
+    visit(tap, input, length);
+  }
+}
+
+INLINE void Zero(float* begin, float* end) {
+  if (end > begin) __builtin_memset(begin, 0, (end - begin) * sizeof(float));
+}
+
+// One site's cotangent as the right factor, [depth, columns], of a gradient's products.
+class Cotangent {
+ public:
+  // `dy` is [features, batch]. The gradient sums over one of its axes and keeps the other.
+  Cotangent(const Shape& shape, const float* dy, bool sum_features, float* scratch)
+      : depth_(sum_features ? shape.features : shape.batch),
+        columns_(sum_features ? shape.batch : shape.features),
+        dots_(columns_ < 4 && depth_ >= LANES),
+        values_(dy) {
+    if (sum_features == dots_) {
+      Transpose(dy, shape.batch, scratch, shape.features, shape.features, shape.batch);
+      values_ = scratch;
+    }
+  }
+
+  // c[rows, columns] (+)= a[rows, depth] times this.
+  template <bool Add>
+  INLINE void Times(const float* a, int64_t rows, float* c) const {
+    if (dots_) return Dots<Add>(a, rows, values_, columns_, depth_, c);
+    const Span span{a, values_, depth_};
+    Multiply<kRowMajor, Add>({&span, 1, depth_, columns_, c}, rows);
+  }
+
+ private:
+  int64_t depth_, columns_;
+  bool dots_;
+  const float* values_;
+};
+
+void Forward(const Shape& shape, const int32_t* table, const float* x, const float* w,
+             const float* bias, float* y, Range sites, float* scratch) {
+  const int64_t taps = shape.taps, channels = shape.channels;
+  const int64_t features = shape.features, batch = shape.batch;
+  // The batch is the vector axis, unless it is too short: then the features are.
+  const bool flip = batch < LANES && features > batch;
+  const int64_t rows = flip ? batch : features, columns = flip ? features : batch;
+  const int64_t chunk = Max(kLeastChunkRows, kChunkFloats / Max(columns, 1));
+  Span spans[kMostSpans];
+  for (int64_t s = sites.begin; s < sites.end; ++s) {
+    float* out = y + s * features * batch;
+    Operands op{spans, 0, rows, columns, flip ? scratch : out};
+    for (int64_t m = 0; m < rows; ++m) {
+      float* row = op.c + m * columns;
+      const float* start = bias + s * features;
+      if (flip) {
+        for (int64_t n = 0; n < columns; ++n) row[n] = start[n];
+      } else {
+        const float value = start[m];
+        for (int64_t n = 0; n < columns; ++n) row[n] = value;
+      }
+    }
+    int64_t pending = 0;
+    auto flush = [&] {
+      Multiply<kDepthMajor, true>(op, rows);
+      op.count = pending = 0;
+    };
+    ForEachRun(table + s * taps, taps, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
+      const float* weights = w + (s * taps + tap) * channels * features;
+      const float* values = x + input * channels * batch;
+      for (int64_t left = n * channels; left > 0;) {
+        const int64_t depth = Min(left, chunk - pending);
+        spans[op.count++] = flip ? Span{values, weights, depth} : Span{weights, values, depth};
+        weights += depth * features, values += depth * batch;
+        left -= depth, pending += depth;
+        if (pending == chunk || op.count == kMostSpans) flush();
+      }
+    });
+    if (pending) flush();
+    if (flip) Transpose(scratch, features, out, batch, batch, features);
+  }
+}
+
+void InputGradient(const Shape& shape, const int32_t* table, const Range* reach, const float* w,
+                   const float* dy, float* dx, Range inputs, float* scratch) {
+  const int64_t taps = shape.taps, channels = shape.channels;
+  const int64_t site_floats = channels * shape.batch;
+  // dx is zeroed just ahead of its first use, so that it passes through the cache only once.
+  int64_t zeroed = inputs.begin;
+  for (int64_t s = 0; s < shape.sites; ++s) {
+    if (reach[s].end <= inputs.begin || reach[s].begin >= inputs.end) continue;
+    const Cotangent cotangent(shape, dy + s * shape.features * shape.batch, true, scratch);
+    ForEachRun(table + s * taps, taps, inputs, [&](int64_t tap, int64_t input, int64_t n) {
+      Zero(dx + zeroed * site_floats, dx + (input + n) * site_floats);
+      zeroed = Max(zeroed, input + n);
+      cotangent.Times<true>(w + (s * taps + tap) * channels * shape.features, n * channels,
+                            dx + input * site_floats);
+    });
+  }
+  Zero(dx + zeroed * site_floats, dx + inputs.end * site_floats);
+}
+
+float Total(const float* values, int64_t count) {
+  Vector<LANES> sums = {};
+  int64_t i = 0;
+  for (; i + LANES <= count; i += LANES) sums += Load<LANES>(values + i);
+  float sum = Sum<LANES>(sums);
+  for (; i < count; ++i) sum += values[i];
+  return sum;
+}
+
+void WeightGradient(const Shape& shape, const int32_t* table, const float* x, const float* dy,
+                    float* dw, float* dbias, Range sites, float* scratch) {
+  const int64_t taps = shape.taps, channels = shape.channels;
+  const int64_t features = shape.features, batch = shape.batch;
+  const int64_t tap_floats = channels * features;
+  for (int64_t s = sites.begin; s < sites.end; ++s) {
+    const float* own = dy + s * features * batch;
+    for (int64_t f = 0; f < features; ++f) dbias[s * features + f] = Total(own + f * batch, batch);
+    const Cotangent cotangent(shape, own, false, scratch);
+    float* out = dw + s * taps * tap_floats;
+    int64_t written = 0;  // taps that read nothing have no gradient
+    ForEachRun(table + s * taps, taps, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
+      Zero(out + written * tap_floats, out + tap * tap_floats);
+      written = tap + n;
+      cotangent.Times<false>(x + input * channels * batch, n * channels, out + tap * tap_floats);
+    });
+    Zero(out + written * tap_floats, out + taps * tap_floats);
+  }
+}
+
+}  // namespace
+
+extern const Product PRODUCT = {Forward, InputGradient, WeightGradient};
+
+}  // namespace partition

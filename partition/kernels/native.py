@@ -1,0 +1,68 @@
+"""The kernels in C++ (see cpu/), called through XLA's foreign function interface."""
+
+import ctypes
+import itertools
+import os
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from partition.kernels.varying import vary_like
+
+_CALLS = ("forward", "input_gradient", "weight_gradient", "pool", "pool_gradient", "transpose")
+
+
+@cache
+def builds() -> tuple[str, ...]:
+    """The instruction sets that were built and that this processor runs, fastest first."""
+    installed = files("partition.kernels") / "libpartition_cpu.so"
+    path = os.environ.get("PARTITION_KERNEL_LIBRARY") or (installed.is_file() and str(installed))
+    if not path:
+        return ()
+    library = ctypes.CDLL(path)
+    for call in _CALLS:
+        handler = jax.ffi.pycapsule(getattr(library, f"partition_{call}"))
+        jax.ffi.register_ffi_target(f"partition_{call}", handler, platform="cpu")
+    library.partition_build_name.restype = ctypes.c_char_p
+    names = itertools.takewhile(bool, map(library.partition_build_name, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+@dataclass(frozen=True)
+class Native:
+    build: str
+    threads: int
+
+    def _call(self, call: str, shapes: list[Any], *operands: Array, **options: Any) -> list[Array]:
+        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        function = jax.ffi.ffi_call(f"partition_{call}", results, vmap_method="sequential")
+        outputs = function(*operands, threads=np.int32(self.threads), **options)
+        return [vary_like(output, *operands) for output in outputs]
+
+    def _product(self, call: str, shapes: list[Any], *operands: Array) -> list[Array]:
+        return self._call(call, shapes, *operands, build=np.int32(builds().index(self.build)))
+
+    def forward(self, table: Array, x: Array, w: Array, bias: Array) -> Array:
+        return self._product("forward", [(*bias.shape, x.shape[2])], table, x, w, bias)[0]
+
+    def input_gradient(self, table: Array, w: Array, dy: Array, *, inputs: int) -> Array:
+        return self._product("input_gradient", [(inputs, w.shape[2], dy.shape[2])], table, w, dy)[0]
+
+    def weight_gradient(self, table: Array, x: Array, dy: Array) -> tuple[Array, Array]:
+        shapes = [(*table.shape, x.shape[1], dy.shape[1]), dy.shape[:2]]
+        dw, dbias = self._product("weight_gradient", shapes, table, x, dy)
+        return dw, dbias
+
+    def pool(self, table: Array, x: Array, *, largest: bool) -> Array:
+        return self._call("pool", [(len(table), *x.shape[1:])], table, x, largest=largest)[0]
+
+    def pool_gradient(self, table: Array, x: Array, dy: Array, *, largest: bool) -> Array:
+        return self._call("pool_gradient", [x.shape], table, x, dy, largest=largest)[0]
+
+    def transpose(self, x: Array) -> Array:
+        return self._call("transpose", [x.shape[::-1]], x)[0]

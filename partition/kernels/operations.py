@@ -1,0 +1,71 @@
+"""The differentiable operations, with backward passes that keep no patches."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from partition.kernels.choice import Kernel
+from partition.kernels.varying import vary_alike
+
+
+def local_product(kernel: Kernel, table: Array, x: Array, w: Array, bias: Array) -> Array:
+    """y[s, f, b] = bias[s, f] + Σ over t and c of w[s, t, c, f] x[table[s, t], c, b]"""
+    return _product(kernel, *vary_alike(table, x, w, bias))
+
+
+def max_pool(kernel: Kernel, table: Array, x: Array) -> Array:
+    """y[s] = the largest x[table[s, t]]. The first of equal taps gets the gradient."""
+    return _pool(kernel, True, *vary_alike(table, x))
+
+
+def sum_pool(kernel: Kernel, table: Array, x: Array) -> Array:
+    """y[s] = Σ over t of x[table[s, t]]"""
+    return _pool(kernel, False, *vary_alike(table, x))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def transpose(kernel: Kernel, x: Array) -> Array:
+    """`x.T` for a matrix, to move the batch axis between first and last."""
+    return kernel.run("transpose", x)
+
+
+transpose.defvjp(
+    lambda kernel, x: (transpose(kernel, x), None), lambda kernel, _, dy: (transpose(kernel, dy),)
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(kernel: Kernel, table: Array, x: Array, w: Array, bias: Array) -> Array:
+    return kernel.run("forward", table, x, w, bias)
+
+
+def _product_forward(kernel: Kernel, *operands: Array) -> tuple[Array, Any]:
+    return _product(kernel, *operands), operands[:3]
+
+
+def _product_backward(kernel: Kernel, saved: Any, dy: Array) -> tuple[Any, ...]:
+    # Two calls, so that the compiler drops a gradient that nobody uses.
+    table, x, w = saved
+    dx = kernel.run("input_gradient", table, w, dy, inputs=len(x))
+    return None, dx, *kernel.run("weight_gradient", table, x, dy)
+
+
+_product.defvjp(_product_forward, _product_backward)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _pool(kernel: Kernel, largest: bool, table: Array, x: Array) -> Array:
+    return kernel.run("pool", table, x, largest=largest)
+
+
+def _pool_forward(kernel: Kernel, largest: bool, *operands: Array) -> tuple[Array, Any]:
+    return _pool(kernel, largest, *operands), operands
+
+
+def _pool_backward(kernel: Kernel, largest: bool, saved: Any, dy: Array) -> tuple[Any, ...]:
+    return None, kernel.run("pool_gradient", *saved, dy, largest=largest)
+
+
+_pool.defvjp(_pool_forward, _pool_backward)
