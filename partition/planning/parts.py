@@ -1,0 +1,39 @@
+"""One layer's sites, grouped by their owners."""
+
+from functools import cached_property
+
+import numpy as np
+
+
+class Parts:
+    """A device keeps its sites in their global order, in `size` slots; the rest is padding."""
+
+    def __init__(self, owners: np.ndarray, devices: int) -> None:
+        self.owners = np.array(owners, np.int32).ravel()
+        self.owners.flags.writeable = False
+        self.counts = np.bincount(self.owners, minlength=devices)
+        self.size = int(self.counts.max())
+        self._starts = np.cumsum(self.counts) - self.counts
+
+    @property
+    def padded(self) -> bool:
+        return bool(self.counts.min() < self.size)
+
+    @property
+    def imbalance(self) -> float:
+        return float(self.size / self.counts.mean())
+
+    def sites(self, device: int) -> np.ndarray:
+        start = self._starts[device]
+        return self._by_owner[start : start + self.counts[device]]
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Where each site lies in its owner's part."""
+        slots = np.empty_like(self.owners)
+        slots[self._by_owner] = np.arange(len(slots)) - np.repeat(self._starts, self.counts)
+        return slots
+
+    @cached_property
+    def _by_owner(self) -> np.ndarray:
+        return np.argsort(self.owners, kind="stable").astype(np.int32)
