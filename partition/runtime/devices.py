@@ -1,0 +1,72 @@
+"""Devices and meshes. The mesh's axis names are fixed here."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from partition.errors import UsageError, whole_number
+
+PART, REPLICA = "part", "replica"
+BY_PART = PartitionSpec(PART)
+
+MOST_CPU_DEVICES = 256  # each is a thread in every collective
+
+
+def use_cpu_devices(n: int) -> None:
+    """Makes JAX divide the CPU into `n` devices. Call it before anything runs on JAX."""
+    n = whole_number("the number of CPU devices", n, most=MOST_CPU_DEVICES)
+    try:
+        jax.config.update("jax_num_cpu_devices", n)
+    except RuntimeError:
+        if (present := len(jax.local_devices(backend="cpu"))) < n:
+            raise UsageError(
+                f"{n} CPU devices are wanted, but JAX has started with {present} already; call "
+                f"pt.use_cpu_devices({n}) before anything runs on JAX"
+            ) from None
+
+
+def device_grid(replicas: int, parts: int) -> np.ndarray:
+    """[replicas, parts]: the first devices there are."""
+    present, needed = jax.devices(), replicas * parts
+    if len(present) < needed:
+        platform = present[0].platform
+        who = f"{replicas} replicas of {parts} need" if replicas > 1 else "the plan needs"
+        more = f", or call pt.use_cpu_devices({needed}) before anything runs on JAX"
+        raise UsageError(
+            f"{who} {needed} devices, but JAX has {len(present)} ({platform}); use fewer"
+            + more * (platform == "cpu")
+        )
+    return np.array(present[:needed]).reshape(replicas, parts)
+
+
+def check_mesh(mesh: Mesh | AbstractMesh, parts: int) -> None:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise UsageError(f"mesh is {mesh!r}; give a jax.sharding.Mesh")
+    if mesh.shape.get(PART) != parts:
+        raise UsageError(
+            f"the mesh has the axes {dict(mesh.shape)}, but the plan has {parts} parts; give the "
+            f"mesh an axis {PART!r} of that size"
+        )
+
+
+def batch_spec(mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    return PartitionSpec(REPLICA if REPLICA in mesh.shape else None)
+
+
+def from_parts(
+    mesh: Mesh | AbstractMesh, shape: tuple[int, ...], part: Callable[[int], np.ndarray]
+) -> jax.Array:
+    """One array of the parts, each of `shape`, end to end. Each is made only where it is kept."""
+    return jax.make_array_from_callback(
+        (mesh.shape[PART] * shape[0], *shape[1:]),
+        NamedSharding(mesh, BY_PART),
+        lambda index: part((index[0].start or 0) // shape[0]),  # type: ignore[index]
+    )
+
+
+def to_parts(array: jax.Array) -> list[jax.Array]:
+    """The inverse of `from_parts`: each part, on one of its devices."""
+    by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return [by_start[start] for start in sorted(by_start)]
