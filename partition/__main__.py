@@ -1,0 +1,3 @@
+from partition.cli import main
+
+main()

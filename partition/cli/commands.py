@@ -1,0 +1,186 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `plan` are quick."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import partition as pt
+from partition.errors import TrainingError, UsageError, check_name, whole_number
+
+if TYPE_CHECKING:
+    from partition.runtime import Network
+
+app = typer.Typer(
+    help="Train locally connected networks fast, on one device or many.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ModelName = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A zoo name (digits, fashion), file.py[:name] or a saved plan."),
+]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a saved network.")]
+Source = Annotated[
+    str, Option(metavar="SOURCE", help="digits, an .npz file, or a folder of IDX or .npy files.")
+]
+Devices = Annotated[int | None, Option(help="Devices for each replica.  [default: 1]")]
+BatchSize = Annotated[int | None, Option(help="Examples for each replica and step.")]
+OwnModel = Annotated[
+    str | None,
+    Option(
+        "--model", metavar="FILE.py", help="The model's file, if a saved one has your functions."
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def plan(
+    model: ModelName,
+    devices: Devices = None,
+    batch_size: BatchSize = None,
+    as_json: AsJson = False,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
+    own: OwnModel = None,
+) -> None:
+    """Show how a model splits. This needs no devices."""
+    from partition.cli.models import find_model, own_model
+    from partition.planning.planner import choose_plan
+
+    found, usual = find_model(model, own_model(own))
+    if isinstance(found, pt.Plan):
+        usual = {"devices": found.devices, "batch_size": found.batch_size}
+        if devices not in (None, found.devices) or batch_size not in (None, found.batch_size):
+            found = found.model
+    chosen = choose_plan(
+        found, _or(devices, usual.get("devices")), _or(batch_size, usual.get("batch_size"))
+    )
+    if save:
+        chosen.save(save)
+    print(json.dumps(chosen.summary(), indent=2) if as_json else chosen)
+
+
+@app.command()
+def train(
+    model: ModelName,
+    data: Source,
+    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
+    strategy: Annotated[str, Option(help="sync or downpour.")] = "sync",
+    devices: Devices = None,
+    replicas: Annotated[int, Option(help="Copies of the model that train together.")] = 1,
+    epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
+    batch_size: BatchSize = None,
+    optimizer: Annotated[
+        str, Option(help="adagrad, adam, adamw, momentum, rmsprop or sgd.")
+    ] = "adagrad",
+    learning_rate: Annotated[float | None, Option(help="[default: the optimiser's]")] = None,
+    seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
+    backend: Annotated[str, Option(help="Where replicas run: threads.")] = "threads",
+    own: OwnModel = None,
+) -> None:
+    """Train a classifier, and keep the run in a folder."""
+    from partition.cli.models import find_model, own_model
+    from partition.planning.planner import choose_plan
+    from partition.training.optimizers import named_optimizer
+
+    strategies = {"sync": pt.Sync, "downpour": pt.Downpour}
+    check_name("--strategy", strategy, strategies)
+    whole_number("--replicas", replicas)
+    # The user's file may start JAX, after which no CPU device can be added.
+    pt.use_cpu_devices(replicas * whole_number("--devices", _or(devices, 1)))
+    found, usual = find_model(model, own_model(own))
+    chosen = choose_plan(found, devices, _or(batch_size, usual.get("batch_size")))
+    pt.use_cpu_devices(replicas * chosen.devices)
+    summary = pt.train(
+        chosen,
+        data,
+        epochs=_or(epochs, usual.get("epochs", 10)),
+        optimizer=named_optimizer(optimizer, learning_rate),
+        strategy=strategies[strategy](replicas),
+        seed=seed,
+        backend=backend,
+        out=out,
+    ).summary
+    accuracy = summary["test_accuracy"]
+    result = f"loss {summary['loss']:.4f}" if accuracy is None else f"test accuracy {accuracy:.2%}"
+    print(
+        f"{result} after {summary['steps']:,} steps on the {summary['kernel']} kernel; saved in {out}"
+    )
+
+
+@app.command()
+def predict(
+    run: RunPath,
+    data: Annotated[Path, Option(metavar="X.npy", help="The examples.")],
+    out: Annotated[Path, Option(metavar="Y.npy", help="Where to write the outputs.")],
+    devices: Annotated[int, Option(help="Devices to run on.")] = 1,
+    own: OwnModel = None,
+) -> None:
+    """Write a trained model's raw outputs."""
+    import numpy as np
+
+    from partition.data import read_array
+    from partition.dsl.inputs import conform
+    from partition.formats import writing
+
+    x = read_array(data)
+    if out.exists() and out.samefile(data):
+        raise UsageError(f"--out {out} would overwrite the data; name another file")
+    network = _load(run, devices, own)
+    graph = network.plan._graph
+    if len(graph.inputs) > 1 or not isinstance(graph.outputs, str):
+        raise UsageError(f"{run} has named inputs or outputs; use pt.load(run).predict in Python")
+    with writing(out) as file:
+        y = network.predict(conform(graph.inputs[0], x, str(data)))
+        np.save(file, y)
+    print(f"wrote outputs of shape {y.shape} to {out}")
+
+
+@app.command()
+def evaluate(
+    run: RunPath,
+    data: Source,
+    devices: Annotated[int, Option(help="Devices to run on.")] = 1,
+    as_json: AsJson = False,
+    own: OwnModel = None,
+) -> None:
+    """Measure a trained classifier on the data's test examples, or on all if it has none."""
+    from partition.data import Examples, open_data
+    from partition.training.losses import accuracy, check_classifier
+
+    network = _load(run, devices, own)
+    check_classifier("evaluate", network.plan.model)
+    sources = open_data(data, "--data")
+    half = "test" if "test" in sources else "train"
+    examples = Examples(sources[half], network.plan._graph, f"{data} ({half})", classes=True)
+    share = accuracy(network, examples)
+    if as_json:
+        print(json.dumps({f"{half}_accuracy": share, "examples": len(examples)}))
+    else:
+        print(f"{half} accuracy {share:.2%} on {len(examples):,} examples")
+
+
+def _or(given: int | None, usual: Any) -> Any:
+    return usual if given is None else given
+
+
+def _load(run: Path, devices: int, own: str | None) -> "Network":
+    from partition.cli.models import own_model
+
+    pt.use_cpu_devices(whole_number("--devices", devices))
+    return pt.load(run, devices, model=own_model(own))
+
+
+def main() -> None:
+    try:
+        app(prog_name="partition")
+    except (UsageError, OSError, TrainingError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, TrainingError) else 2)

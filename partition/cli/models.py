@@ -1,0 +1,59 @@
+"""Finds the MODEL of a command: a zoo name, `file.py[:name]` or a saved plan."""
+
+import importlib.util
+import pkgutil
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from partition.dsl import Model
+from partition.errors import MissingError, UsageError, check_name
+from partition.planning import Plan
+
+
+def find_model(argument: str, model: Model | None = None) -> tuple[Model | Plan, dict[str, int]]:
+    """The model or plan, and for a zoo model the settings that it trains well with.
+
+    `model` is for a saved plan that holds the user's own functions.
+    """
+    zoo = [entry.name for entry in pkgutil.iter_modules(import_module("partition.models").__path__)]
+    if argument in zoo:
+        module = import_module(f"partition.models.{argument}")
+        return module.model, module.training
+    file, _, name = (argument if ".py:" in argument else f"{argument}:model").rpartition(":")
+    path = Path(file)
+    if path.suffix == ".py":
+        return _from_file(path, name), {}
+    if not path.exists() and argument == path.stem:
+        check_name("MODEL (a file.py, a saved plan or a zoo name)", argument, zoo)
+    return Plan.load(path / "plan.json" if path.is_dir() else path, model), {}
+
+
+def own_model(argument: str | None) -> Model | None:
+    """The model that `--model` names."""
+    found = find_model(argument)[0] if argument else None
+    return found.model if isinstance(found, Plan) else found
+
+
+def _from_file(path: Path, name: str) -> Model | Plan:
+    if not path.is_file():
+        raise MissingError(f"{path} does not exist; give a Python file that defines `{name}`")
+    spec = importlib.util.spec_from_file_location("partition_user_model", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as Python does for a script
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == spec.origin]
+        where = f"{path}, line {lines[-1]}" if lines else str(path)
+        kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+        raise UsageError(f"{where}: {kind}{error}") from error
+    found: dict[str, Any] = {k: v for k, v in vars(module).items() if isinstance(v, Model | Plan)}
+    if not found:
+        raise UsageError(f"{path} defines no model; add `{name} = pt.sequential(...)`")
+    check_name(f"the models in {path}", name, found)
+    return found[name]

@@ -1,0 +1,7 @@
+"""Where examples come from, how they are checked, and the order in which they are used."""
+
+from partition.data.batches import Batch, Batches
+from partition.data.examples import Examples
+from partition.data.sources import open_data, read_array
+
+__all__ = ["Batch", "Batches", "Examples", "open_data", "read_array"]

@@ -1,0 +1,101 @@
+"""A source, seen through a model: every batch that leaves here is fit to compute on."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from partition.data.sources import Arrays, Source
+from partition.dsl.graph import Graph
+from partition.dsl.inputs import conform
+from partition.errors import UsageError
+
+_CHECKED_AT_ONCE = 1 << 22  # values
+
+
+class Examples:
+    """Arrays in memory are checked whole, at once. Other sources are checked batch by batch.
+
+    With `classes`, "y" must hold class numbers for the last axis of the model's one output.
+    """
+
+    def __init__(self, source: Source, graph: Graph, place: str, *, classes: bool) -> None:
+        self._source, self._graph, self._place, self._classes = source, graph, place, classes
+        if not len(source):
+            raise UsageError(f"{place} is empty; give at least one example")
+        arrays = source.arrays if isinstance(source, Arrays) else {}
+        if arrays:
+            self._shaped(arrays)  # so that a message has the shape that the user knows
+        first = self[np.arange(1)]
+        if arrays and not any(isinstance(array, np.memmap) for array in arrays.values()):
+            size = math.ceil(_CHECKED_AT_ONCE / sum(array.size for array in first.values()))
+            for _ in self.in_order(size):
+                pass
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        given = self._source[indices]
+        if not isinstance(given, Mapping):
+            raise UsageError(
+                f"{self._place}[indices] gave a {type(given).__name__}; it must give a dict of arrays"
+            )
+        batch = self._shaped({name: np.asarray(array) for name, array in given.items()})
+        for name, array in batch.items():
+            if array.shape[:1] != indices.shape or array.dtype.kind not in "biuf":
+                raise UsageError(
+                    f"{self._place}: {name!r} is {array.dtype} of shape {array.shape} for "
+                    f"{len(indices)} examples; give one row of numbers for each"
+                )
+            batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
+        for node in self._graph.inputs:
+            x = batch[node.name]
+            if x.dtype.kind == "f":
+                self._require(np.isfinite(x), node.name, x, indices, "replace or drop it")
+        if self._classes:
+            y, count = batch["y"], self._output_shape[-1]
+            fix = f"the model has {count} outputs, so labels are the whole numbers 0 to {count - 1}"
+            self._require((y >= 0) & (y < count) & (y == np.round(y)), "y", y, indices, fix)
+            batch["y"] = y.astype(np.int32)
+        return batch
+
+    def in_order(self, size: int) -> Iterator[dict[str, np.ndarray]]:
+        for start in range(0, len(self), size):
+            yield self[np.arange(start, min(start + size, len(self)))]
+
+    @property
+    def _output_shape(self) -> tuple[int, ...]:
+        return self._graph.nodes[self._graph.output_names[0]].shape
+
+    def _shaped(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks the arrays' names and shapes. It copies nothing."""
+        shaped, inputs = dict(arrays), self._graph.inputs
+        # A lone input is "x" in the data, whatever the model calls it.
+        if len(inputs) == 1 and inputs[0].name not in shaped and "x" in shaped:
+            shaped[inputs[0].name] = shaped["x"]
+        for name in [node.name for node in inputs] + ["y"] * self._classes:
+            if name not in shaped:
+                raise UsageError(f"{self._place} has the arrays {list(arrays)}; add {name!r}")
+        for node in inputs:
+            shaped[node.name] = conform(node, shaped[node.name], f"{self._place}: {node.name!r}")
+        if self._classes:
+            y, grid = shaped["y"], self._output_shape[:-1]
+            if y.shape[1:] not in (grid, (*grid, 1)):
+                raise UsageError(
+                    f"{self._place}: 'y' has shape {y.shape}, but labels need the shape "
+                    f"{(*y.shape[:1], *grid)}; give class numbers (y.argmax(-1), if it is one-hot)"
+                )
+            shaped["y"] = y.reshape(*y.shape[:1], *grid)
+        return shaped
+
+    def _require(
+        self, good: np.ndarray, name: str, array: np.ndarray, indices: np.ndarray, fix: str
+    ) -> None:
+        if not good.all():
+            where = np.unravel_index(good.argmin(), good.shape)
+            raise UsageError(
+                f"{self._place}: {name!r} has the value {array[where]} in example "
+                f"{indices[where[0]]}; {fix}"
+            )

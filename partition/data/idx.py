@@ -1,0 +1,41 @@
+"""Folders of IDX files, the format of MNIST and its kin."""
+
+import gzip
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from partition.errors import UsageError
+from partition.formats import reading
+
+_NAME = re.compile(r"(?!\.).*(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def find_idx(folder: Path) -> dict[str, Path]:
+    """The folder's IDX files, under Keras's names such as "x_train"."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and (match := _NAME.fullmatch(path.name)):
+            key = f"{'x' if match[2] == 'images' else 'y'}_{'train' if match[1] == 'train' else 'test'}"
+            first = found.setdefault(key, path)
+            if path.name not in (first.name, f"{first.name}.gz"):
+                raise UsageError(
+                    f"{folder} has both {first.name} and {path.name}; keep one data set in a folder"
+                )
+    return found
+
+
+def read_idx(path: Path) -> np.ndarray:
+    with reading(path, "an IDX file"):
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if content[:2] != b"\0\0" or content[2] not in _TYPES:
+            raise ValueError(f"it starts with the bytes {content[:4].hex(' ')!r}")
+        dtype, rank = np.dtype(_TYPES[content[2]]), content[3]
+        shape = np.frombuffer(content, ">u4", rank, offset=4).tolist()
+        promised, held = math.prod(shape) * dtype.itemsize, len(content) - 4 - 4 * rank
+        if promised != held:
+            raise ValueError(f"its header promises {promised:,} bytes, and it holds {held:,}")
+        return np.frombuffer(content, dtype, offset=4 + 4 * rank).reshape(shape)

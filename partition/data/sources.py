@@ -1,0 +1,118 @@
+"""Turns whatever the user gives as data into a training source and, if it has one, a test source."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from partition.data.idx import find_idx, read_idx
+from partition.errors import MissingError, UsageError
+from partition.formats import reading
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> Mapping[str, Any]:
+        """The examples at `indices`, which ascend, as arrays by name."""
+
+
+class Arrays:
+    """A source made of arrays, each with one row for each example."""
+
+    def __init__(self, arrays: Mapping[str, Any], place: str) -> None:
+        self.arrays = {name: np.asanyarray(array) for name, array in arrays.items()}
+        lengths = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
+        if len(set(lengths.values())) != 1 or None in lengths.values():
+            raise UsageError(
+                f"{place} has arrays of the lengths {lengths}; each needs one row for each example"
+            )
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: array[indices] for name, array in self.arrays.items()}
+
+
+def open_data(data: Any, place: str) -> dict[str, Source]:
+    """The sources in `data`: "train", "test" or both. What has no such division is "train"."""
+    if isinstance(data, str | os.PathLike):
+        arrays = (
+            _BUILT_IN[data]() if isinstance(data, str) and data in _BUILT_IN else _read(Path(data))
+        )
+        return _divide(arrays, str(data))
+    if isinstance(data, tuple | list) and len(data) == 2:
+        data = {"x": data[0], "y": data[1]}
+    elif isinstance(data, np.ndarray):
+        data = {"x": data}
+    if isinstance(data, Mapping):
+        return _divide(data, place) if "x_train" in data else {"train": Arrays(data, place)}
+    if isinstance(data, tuple | list) or not (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    ):
+        raise UsageError(
+            f"{place} is a {type(data).__name__}; give a path, (x, y), a dict of arrays, or an "
+            "object with len(data) and data[indices]"
+        )
+    return {"train": data}
+
+
+def read_array(path: Path) -> np.ndarray:
+    """An `.npy` file, mapped into memory."""
+    with reading(path, "an .npy file of numbers"):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def _read(path: Path) -> Mapping[str, np.ndarray]:
+    kinds = "an .npz file, a folder of IDX or .npy files, or the name 'digits'"
+    if not path.exists():
+        raise MissingError(f"the data {str(path)!r} does not exist; give {kinds}")
+    if not path.is_dir():
+        with reading(path, "an .npz file of numbers"), np.lib.npyio.NpzFile(path) as archive:  # type: ignore[arg-type]
+            return {name: archive[name] for name in archive if _half(name)} or dict.fromkeys(
+                archive
+            )  # type: ignore[arg-type]
+    if files := find_idx(path):
+        return {name: read_idx(file) for name, file in files.items()}
+    if files := {f.stem: f for f in path.glob("[!.]*.npy") if _half(f.stem)}:
+        return {name: read_array(file) for name, file in files.items()}
+    raise MissingError(
+        f"{path} holds no file named like train-images-idx3-ubyte.gz or x_train.npy; give {kinds}"
+    )
+
+
+def _half(name: str) -> str | None:
+    return next((half for half in ("train", "test") if name.endswith(f"_{half}")), None)
+
+
+def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Source]:
+    halves: dict[str, dict[str, Any]] = {}
+    for name in arrays:
+        if half := _half(name):
+            halves.setdefault(half, {})[name.removesuffix(f"_{half}")] = arrays[name]
+    if not halves:
+        raise UsageError(
+            f"{place} holds the arrays {list(arrays)}; name them x_train, y_train, x_test and y_test"
+        )
+    return {half: Arrays(named, f"{place} ({half})") for half, named in halves.items()}
+
+
+def _digits() -> dict[str, np.ndarray]:
+    """scikit-learn's copy of UCI's 1,797 handwritten digits (Alpaydin and Kaynak), 8 by 8.
+
+    The set has no division of its own, so every fifth example is held out.
+    """
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise UsageError("the data 'digits' needs scikit-learn; pip install scikit-learn") from None
+    digits = load_digits()
+    x, y = digits.images.astype(np.uint8), digits.target
+    held = np.arange(len(y)) % 5 == 0
+    return {"x_train": x[~held], "y_train": y[~held], "x_test": x[held], "y_test": y[held]}
+
+
+_BUILT_IN: dict[str, Callable[[], dict[str, np.ndarray]]] = {"digits": _digits}

@@ -1,0 +1,7 @@
+"""`train`, and the strategies by which replicas work together."""
+
+from partition.training.downpour import Downpour
+from partition.training.loop import train
+from partition.training.sync import Sync
+
+__all__ = ["Downpour", "Sync", "train"]

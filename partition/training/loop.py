@@ -1,0 +1,153 @@
+"""The training loop: checks the arguments, lets a strategy run each epoch, and keeps the record."""
+
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optax
+
+
+from partition.data import Examples, open_data
+from partition.dsl import Model
+from partition.errors import TrainingError, UsageError, check_name, whole_number
+from partition.formats import PathLike
+from partition.planning import Plan
+from partition.planning.planner import choose_plan
+from partition.runtime import Network
+from partition.storage import RUN_FORMAT, RunFolder
+from partition.training.downpour import Downpour
+from partition.training.job import Job, Trainer
+from partition.training.losses import Loss, accuracy, choose_loss, cross_entropy, has_classes
+from partition.training.optimizers import named_optimizer
+from partition.training.progress import Display
+from partition.training.sync import Sync
+
+
+@dataclass
+class Run:
+    """The result of `train`. `history` and `summary` are what the run's folder holds."""
+
+    network: Network = field(repr=False)
+    epoch: int = 0
+    step: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+def train(
+    model_or_plan: Model | Plan,
+    data: Any,
+    *,
+    epochs: int,
+    loss: str | Loss = "cross_entropy",
+    optimizer: optax.GradientTransformation | None = None,
+    strategy: Sync | Downpour = Sync(),  # noqa: B008 (it is immutable)
+    devices: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    test_data: Any = None,
+    backend: str = "threads",
+    out: PathLike | None = None,
+) -> Run:
+    """Trains a model, and returns the run with its `network`.
+
+    `devices` (1) and `batch_size` (128) are per replica; a plan brings its own. `data` is a path,
+    "digits", `(x, y)`, a dict of arrays, or any object with `len(data)` and `data[indices] -> dict`.
+    `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
+    Adagrad. With `out`, the run is kept in that folder, which `pt.load` opens.
+    """
+    plan = choose_plan(model_or_plan, devices, batch_size)
+    epochs = whole_number("epochs", epochs)
+    seed = whole_number("seed", seed, 0, most=2**32 - 1)
+    check_name("backend", backend, ["threads"])
+    if not isinstance(strategy, Sync | Downpour):
+        raise UsageError(
+            f"strategy is {strategy!r}; give pt.Sync(replicas) or pt.Downpour(replicas)"
+        )
+    optimizer = named_optimizer() if optimizer is None else optimizer
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UsageError(
+            f"optimizer is {optimizer!r}; give one from Optax, such as optax.adam(1e-3)"
+        )
+    if not plan.model.num_parameters:
+        raise UsageError("the model has no weights to train; add a Local or a Dense layer")
+    loss = choose_loss(loss, plan.model)
+    folder = None if out is None else RunFolder(Path(out), plan)
+    examples, test = _open(plan.model, data, test_data, loss is cross_entropy)
+
+    with folder or nullcontext(), Display(epochs, len(examples)) as display:
+        trainer = strategy._start(Job(plan, examples, loss, optimizer, seed))
+        run = Run(trainer.network)
+        while run.epoch < epochs:
+            line = _run_epoch(run, trainer, display)
+            line["test_accuracy"] = None if test is None else accuracy(run.network, test)
+            run.history.append(line)
+            if folder:
+                folder.record(line, run.network._get_layer)
+            display.end_epoch(line)
+        run.summary = RUN_FORMAT.stamp(
+            {
+                "strategy": type(strategy).__name__.lower(),
+                "replicas": strategy.replicas,
+                "devices": plan.devices,
+                "batch_size": plan.batch_size,
+                "seed": seed,
+                "kernel": run.network._program.kernel.name,
+                "epochs": run.epoch,
+                "steps": run.step,
+                "loss": line["loss"],
+                "test_accuracy": line["test_accuracy"],
+                "seconds": line["seconds"],
+                "examples_per_second": epochs * len(examples) / line["seconds"],
+            }
+        )
+        if folder:
+            folder.finish(run.summary)
+    return run
+
+
+def _open(
+    model: Model, data: Any, test_data: Any, classes: bool
+) -> tuple[Examples, Examples | None]:
+    """The training examples, and the test examples if an accuracy can be measured on them."""
+    sources = open_data(data, "data")
+    if "train" not in sources:
+        raise UsageError(f"{data} has only test examples; add x_train and y_train")
+    examples = Examples(sources["train"], model._graph, "the training data", classes=classes)
+    test = sources.get("test")
+    if test_data is not None:
+        given = open_data(test_data, "test_data")
+        test = given["test" if "test" in given else "train"]
+    if test is None or not (classes or has_classes(model, examples[np.arange(1)])):
+        return examples, None
+    return examples, Examples(test, model._graph, "the test data", classes=True)
+
+
+def _run_epoch(run: Run, trainer: Trainer, display: Display) -> dict[str, Any]:
+    total, seen, started = 0.0, 0, time.perf_counter()
+
+    def on_step(loss: float, examples: int) -> None:
+        nonlocal total, seen
+        run.step += 1
+        if not math.isfinite(loss):
+            raise TrainingError(
+                f"the loss is {loss} at step {run.step}; lower the learning rate, or scale the "
+                "input with pt.Rescale"
+            )
+        total, seen = total + loss * examples, seen + examples
+        display.advance(run.epoch + 1, examples, total / seen)
+
+    trainer.run_epoch(run.epoch, on_step)
+    seconds = time.perf_counter() - started
+    run.epoch += 1
+    return {
+        "epoch": run.epoch,
+        "step": run.step,
+        "loss": total / seen,
+        "seconds": seconds + (run.history[-1]["seconds"] if run.history else 0),
+        "examples_per_second": seen / seconds,
+    }

@@ -1,0 +1,49 @@
+"""What a run shows on stderr: a line for each epoch, and on a terminal a bar."""
+
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+
+class Display:
+    def __init__(self, epochs: int, examples: int) -> None:
+        self._epochs = epochs
+        console = Console(stderr=True, markup=False, highlight=False)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[state]}"),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not (console.is_terminal or console.is_jupyter),
+        )
+        self._task = self._bar.add_task("compiling", total=epochs * examples, state="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, epoch: int, examples: int, loss: float) -> None:
+        speed = self._bar.tasks[0].speed
+        state = f"loss {loss:.4f}" + (f"  {speed:,.0f} examples/s" if speed else "")
+        self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)
+
+    def end_epoch(self, line: dict[str, Any]) -> None:
+        text = f"{self._name(line['epoch'])}  loss {line['loss']:.4f}"
+        if line["test_accuracy"] is not None:
+            text += f"  test accuracy {line['test_accuracy']:.2%}"
+        self._bar.console.print(
+            f"{text}  {line['examples_per_second']:,.0f} examples/s", soft_wrap=True
+        )
+
+    def _name(self, epoch: int) -> str:
+        return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"

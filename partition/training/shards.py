@@ -1,0 +1,39 @@
+"""The parameter server. Each shard keeps one part's weights, with their optimiser state."""
+
+import threading
+from functools import partial
+
+import jax
+import optax
+
+from partition.errors import TrainingError
+from partition.runtime.program import ByLayer
+from partition.training.job import apply_gradient
+from partition.training.threads import STALL_SECONDS
+
+
+class Shard:
+    """Lives in host memory, and knows nothing of the other shards or of who calls it."""
+
+    def __init__(
+        self, weights: ByLayer, optimizer: optax.GradientTransformation, device: jax.Device
+    ) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._weights = jax.device_put(weights, device)
+        self._state = jax.device_put(jax.jit(optimizer.init)(self._weights), device)
+        # The weights are not donated: a replica may still be computing on the ones it fetched.
+        self._apply = jax.jit(partial(apply_gradient, optimizer), donate_argnums=1)
+
+    def fetch(self) -> ByLayer:
+        """The newest weights. They never change, since an update makes new arrays."""
+        return self._weights
+
+    def push(self, gradient: ByLayer) -> None:
+        gradient = jax.device_put(gradient, self._device)
+        if not self._lock.acquire(timeout=STALL_SECONDS):
+            raise TrainingError(f"a parameter shard was busy for {STALL_SECONDS} s")
+        try:
+            updated = jax.block_until_ready(self._apply(self._weights, self._state, gradient))
+            self._weights, self._state = updated
+        finally:
+            self._lock.release()
