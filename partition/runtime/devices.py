@@ -9,7 +9,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from partition.errors import UsageError, whole_number
 
 PART, REPLICA = "part", "replica"
-BY_PART = PartitionSpec(PART)
 
 MOST_CPU_DEVICES = 256  # each is a thread in every collective
 
@@ -51,8 +50,12 @@ def check_mesh(mesh: Mesh | AbstractMesh, parts: int) -> None:
         )
 
 
-def batch_spec(mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    return PartitionSpec(REPLICA if REPLICA in mesh.shape else None)
+def along(mesh: Mesh | AbstractMesh, axis: str | None) -> NamedSharding:
+    """Splits an array's first axis along one of the mesh's axes, or with None leaves it whole.
+
+    An axis of one device is left unnamed, since XLA keeps a collective over it, as a slow copy.
+    """
+    return NamedSharding(mesh, PartitionSpec(axis) if mesh.shape.get(axis, 1) > 1 else PartitionSpec())
 
 
 def from_parts(
@@ -61,7 +64,7 @@ def from_parts(
     """One array of the parts, each of `shape`, end to end. Each is made only where it is kept."""
     return jax.make_array_from_callback(
         (mesh.shape[PART] * shape[0], *shape[1:]),
-        NamedSharding(mesh, BY_PART),
+        along(mesh, PART),
         lambda index: part((index[0].start or 0) // shape[0]),  # type: ignore[index]
     )
 

@@ -25,17 +25,16 @@ def fetch(kernel: Kernel, place: Placement, tables: Tables, x: Array) -> Array:
             return _take_sites(kernel, place.source, x, tables.get("take"))
         case Route.HALO if place.rounds:
             return _with_halo(x, place.rounds, tables["send"])
-        case Route.GATHER if "gather" in tables:
+        case Route.GATHER if place.devices > 1:
             return take(lax.all_gather(x, PART, tiled=True), tables["gather"])
     return x
 
 
 def make_whole(kernel: Kernel, place: Placement, tables: Tables, part: Array) -> Array:
     """A model's output, from its parts."""
-    node, part = place.node, lax.all_gather(part, PART, tiled=True, to="invarying")
-    if "order" in tables:
-        part = take(part, tables["order"])
-    batch = part.shape[2]
+    if place.devices > 1:
+        part = take(lax.all_gather(part, PART, tiled=True, to="invarying"), tables["order"])
+    node, batch = place.node, part.shape[2]
     rows = part.reshape(node.sites * node.features, batch)
     return transpose(kernel, rows).reshape(batch, *node.shape)
 

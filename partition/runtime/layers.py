@@ -84,12 +84,14 @@ def _rescale(layer: Rescale, share: Share, x: Array) -> Array:
 def _dense(layer: Dense, share: Share, x: Array) -> Array:
     kernel, bias = share.weights["kernel"], share.weights.get("bias")
     if share.place.split is Split.INPUTS:
-        sums = jnp.einsum("scf,scb->fb", kernel, x)
+        rows = len(x) * x.shape[1]
+        sums = kernel.reshape(rows, layer.features).T @ x.reshape(rows, x.shape[2])
         if bias is not None:  # each feature's is added once, by its owner
             sums = add_at(
                 sums, share.tables["sites"], jnp.broadcast_to(bias, (len(bias), x.shape[2]))
             )
-        return share.activate(layer.activation, lax.psum(sums, PART).T)
+        sums = lax.psum(sums, PART) if share.place.devices > 1 else sums
+        return share.activate(layer.activation, sums.T)
     inputs = math.prod(share.place.source.shape)
     if share.place.route is Route.WHOLE:
         y = jnp.einsum("fi,bi->fb", kernel, x.reshape(len(x), inputs))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from partition import planning
 from partition.dsl import Model
@@ -17,7 +17,7 @@ from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike
 from partition.kernels import choose_kernel
 from partition.planning import Plan
-from partition.runtime.devices import BY_PART, PART, check_mesh, device_grid
+from partition.runtime.devices import PART, along, check_mesh, device_grid
 from partition.runtime.program import ByLayer, Program
 from partition.runtime.weights import layouts
 from partition.storage import SavedNetwork, check_not_finished, write_network
@@ -59,8 +59,8 @@ class Network(nnx.Module):
             # With this metadata, the leaves of an abstract network know their shardings too.
             return kind(value, out_sharding=tuple(spec), mesh=mesh, eager_sharding=False)
 
-        weights = program.initialise(tables, key)
-        self.layers = nnx.data(jax.tree.map(lambda w: variable(nnx.Param, BY_PART, w), weights))
+        weights, by_part = program.initialise(tables, key), along(mesh, PART).spec
+        self.layers = nnx.data(jax.tree.map(lambda w: variable(nnx.Param, by_part, w), weights))
         self.tables = nnx.data(
             jax.tree.map(lambda spec, t: variable(Table, spec, t), program.table_specs, tables)
         )
@@ -138,7 +138,7 @@ class Network(nnx.Module):
             return x if x.dtype.itemsize <= 4 and x.dtype.isnative else x.astype(np.float32)
         mesh = self._program.mesh
         if isinstance(mesh, Mesh) and x.committed and x.devices() != set(mesh.devices.flat):
-            return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+            return jax.device_put(x, along(mesh, None))
         return x
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from partition.kernels import Kernel
 from partition.planning import Plan
-from partition.runtime.devices import BY_PART, REPLICA, batch_spec
+from partition.runtime.devices import PART, REPLICA, along
 from partition.runtime.exchange import fetch, make_whole
 from partition.runtime.initialise import initialise
 from partition.runtime.layers import Share, compute
@@ -35,7 +35,7 @@ class Program:
 
     @property
     def table_specs(self) -> Any:
-        return jax.tree.map(lambda recipe: recipe.spec, self._recipes)
+        return jax.tree.map(lambda recipe: along(self.mesh, recipe.axis).spec, self._recipes)
 
     def make_tables(self, *, traced: bool) -> ByLayer:
         make = Recipe.when_run if traced else Recipe.now
@@ -50,31 +50,31 @@ class Program:
                 if place.node.weights
             }
 
-        specs = self.table_specs, PartitionSpec()
-        return jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=BY_PART)(tables, key)
+        specs, result = (self.table_specs, PartitionSpec()), along(self.mesh, PART).spec
+        return jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=result)(tables, key)
 
     @partial(jax.jit, static_argnums=0)
     def run(self, weights: ByLayer, tables: ByLayer, inputs: dict[str, Array]) -> Any:
         """The model's outputs for inputs `(batch, *shape)`."""
         batch = len(next(iter(inputs.values())))
         extra = -batch % self.mesh.shape.get(REPLICA, 1)
-        spec = batch_spec(self.mesh)
+        spec = along(self.mesh, REPLICA).spec
 
         def enter(x: Array) -> Array:
             if extra:  # copies of a real example, since zeros may have no finite gradient
                 x = jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1), mode="edge")
-            return self._lay_out(x, spec)
+            return self._lay_out(x, REPLICA)
 
         def leave(y: Array) -> Array:
-            return self._lay_out(y, PartitionSpec())[:batch] if extra else y
+            return self._lay_out(y, None)[:batch] if extra else y
 
-        specs = BY_PART, self.table_specs, spec
+        specs = along(self.mesh, PART).spec, self.table_specs, spec
         program = jax.shard_map(self._on_device, mesh=self.mesh, in_specs=specs, out_specs=spec)
         return jax.tree.map(leave, program(weights, tables, jax.tree.map(enter, inputs)))
 
-    def _lay_out(self, x: Array, spec: PartitionSpec) -> Array:
+    def _lay_out(self, x: Array, axis: str | None) -> Array:
         """On a mesh with explicit axes, JAX moves nothing unless it is told to."""
-        return jax.reshard(x, NamedSharding(self.mesh, spec)) if self.mesh.explicit_axes else x
+        return jax.reshard(x, along(self.mesh, axis)) if self.mesh.explicit_axes else x
 
     def _on_device(self, weights: ByLayer, tables: ByLayer, inputs: dict[str, Array]) -> Any:
         values = {name: x.astype(jnp.float32) for name, x in inputs.items()}

@@ -18,12 +18,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from partition.dsl.connectivity import Everything
 from partition.planning.parts import Parts
 from partition.planning.placement import Placement, Route, Split
-from partition.runtime.devices import BY_PART, PART, from_parts
+from partition.runtime.devices import PART, along, from_parts
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,26 @@ class Recipe:
 
     shape: tuple[int, ...]
     rows: Callable[[int], np.ndarray]
-    spec: PartitionSpec = BY_PART  # or unsplit, for a table that is the same on all devices
+    axis: str | None = PART  # None for a table that is the same on all devices
 
     def make(self, device: int) -> np.ndarray:
         return _pad(self.rows(int(device)), self.shape[0])
 
     def now(self, mesh: Mesh | AbstractMesh) -> jax.Array:
-        if self.spec == BY_PART:
+        if self.axis:
             return from_parts(mesh, self.shape, self.make)
-        return jax.device_put(self.make(0), NamedSharding(mesh, self.spec))
+        return jax.device_put(self.make(0), along(mesh, None))
 
     def when_run(self, mesh: Mesh | AbstractMesh) -> jax.Array:
         """For a network that is being traced: an abstract one then never makes its tables."""
+        spec = along(mesh, self.axis).spec
 
         def body() -> jax.Array:
             result = jax.ShapeDtypeStruct(self.shape, np.int32)
-            device = jax.lax.axis_index(PART) if self.spec == BY_PART else jnp.int32(0)
+            device = jax.lax.axis_index(PART) if spec else jnp.int32(0)
             return jax.pure_callback(self.make, result, device, vmap_method="sequential")
 
-        return jax.shard_map(body, mesh=mesh, in_specs=(), out_specs=self.spec)()
+        return jax.shard_map(body, mesh=mesh, in_specs=(), out_specs=spec)()
 
 
 def recipes(place: Placement, is_output: bool) -> dict[str, Recipe]:
@@ -92,7 +93,7 @@ def _sites(parts: Parts) -> Recipe:
 
 def _order(parts: Parts) -> Recipe:
     return Recipe(
-        parts.owners.shape, lambda _: parts.owners * parts.size + parts.slots, PartitionSpec()
+        parts.owners.shape, lambda _: parts.owners * parts.size + parts.slots, axis=None
     )
 
 

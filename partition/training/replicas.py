@@ -1,11 +1,10 @@
 """One copy of the model on its own devices. It takes weights and gives gradients part by part."""
 
 import jax
-from jax.sharding import NamedSharding
 
 from partition.data import Batch
 from partition.runtime import Network
-from partition.runtime.devices import BY_PART, to_parts
+from partition.runtime.devices import PART, along, to_parts
 from partition.runtime.program import ByLayer
 from partition.training.job import Objective
 from partition.training.losses import Loss
@@ -15,7 +14,7 @@ class Replica:
     def __init__(self, network: Network, loss: Loss) -> None:
         objective = Objective(network, loss)
         self._tables = objective.tables
-        self._sharding = NamedSharding(network._program.mesh, BY_PART)
+        self._sharding = along(network._program.mesh, PART)
         self._devices = list(network._program.mesh.devices.flat)  # type: ignore[union-attr]
         self._gradient = jax.jit(objective.gradient, out_shardings=(None, self._sharding))
 

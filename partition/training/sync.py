@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from partition.data import Batch, Batches
 from partition.errors import whole_number
 from partition.runtime import Network
-from partition.runtime.devices import BY_PART, PART, REPLICA, device_grid
+from partition.runtime.devices import PART, REPLICA, along, device_grid
 from partition.runtime.program import ByLayer
 from partition.training.job import Job, Objective, OnStep, Trainer, apply_gradient, weights_of
 
@@ -36,7 +36,7 @@ class _InStep:
         self._weights, self._tables = weights_of(self.network), objective.tables
 
         # Left to itself, jit would put the optimiser's whole state on one device.
-        by_part, whole = NamedSharding(mesh, BY_PART), NamedSharding(mesh, PartitionSpec())
+        by_part, whole = along(mesh, PART), along(mesh, None)
         shapes = {leaf.shape for leaf in jax.tree.leaves(self._weights)}
         abstract = jax.eval_shape(job.optimizer.init, self._weights)
         state = jax.tree.map(lambda leaf: by_part if leaf.shape in shapes else whole, abstract)
@@ -47,7 +47,7 @@ class _InStep:
             return loss, *apply_gradient(job.optimizer, weights, state, gradient)
 
         self._step = jax.jit(step, donate_argnums=(0, 1), out_shardings=(whole, by_part, state))
-        self._split = NamedSharding(mesh, PartitionSpec(REPLICA))
+        self._split = along(mesh, REPLICA)
 
     def _load(self, step: int) -> Batch:
         batch = self._batches[step]

@@ -9,7 +9,7 @@ namespace partition {
 namespace {
 
 // The forward pass sums in chunks that stay in the first-level cache while each tile reads them.
-constexpr int64_t kChunkFloats = 4096;
+constexpr int64_t kChunkFloats = 6144;
 constexpr int64_t kLeastChunkRows = 32;
 constexpr int kMostSpans = 32;
 
@@ -66,7 +66,7 @@ void Forward(const Shape& shape, const int32_t* table, const float* x, const flo
   // The batch is the vector axis, unless it is too short: then the features are.
   const bool flip = batch < LANES && features > batch;
   const int64_t rows = flip ? batch : features, columns = flip ? features : batch;
-  const int64_t chunk = Max(kLeastChunkRows, kChunkFloats / Max(columns, 1));
+  const int64_t chunk = Max(kLeastChunkRows, kChunkFloats / Max(rows + columns, 1));
   Span spans[kMostSpans];
   for (int64_t s = sites.begin; s < sites.end; ++s) {
     float* out = y + s * features * batch;

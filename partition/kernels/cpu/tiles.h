@@ -18,24 +18,24 @@ constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
 template <int W>
 struct Lanes {
   typedef float Type __attribute__((vector_size(4 * W)));
+  // Loads go through this type: after a memcpy, GCC keeps the tile's sums on the stack.
+  typedef float InMemory __attribute__((vector_size(4 * W), aligned(4), may_alias));
 };
 template <>
 struct Lanes<1> {
-  typedef float Type;
+  typedef float Type, InMemory;
 };
 template <int W>
 using Vector = typename Lanes<W>::Type;
 
 template <int W>
 INLINE Vector<W> Load(const float* from) {
-  Vector<W> value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return *reinterpret_cast<const typename Lanes<W>::InMemory*>(from);
 }
 
 template <int W>
 INLINE void Store(float* to, Vector<W> value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  *reinterpret_cast<typename Lanes<W>::InMemory*>(to) = value;
 }
 
 template <int W>
@@ -65,6 +65,8 @@ struct Operands {
   float* c;
 };
 
+constexpr int64_t kStepsAhead = 64;
+
 enum Layout { kDepthMajor, kRowMajor };  // a is stored [k, m], or [m, k]
 
 // M rows by V vectors of W lanes, at row m and column n.
@@ -82,6 +84,8 @@ INLINE void Tile(const Operands& op, int64_t m, int64_t n) {
   for (int s = 0; s < (L == kRowMajor ? 1 : op.count); ++s) {
     const float *a = op.spans[s].a + m * row, *b = op.spans[s].b + n;
     for (int64_t k = op.spans[s].depth; k > 0; --k, a += step, b += columns) {
+      // Weights are read once, in bursts that the processor does not see coming.
+      if (L == kDepthMajor) __builtin_prefetch(a + kStepsAhead * step, 0, 2);
       Vector<W> vectors[V];
       UNROLL for (int j = 0; j < V; ++j) vectors[j] = Load<W>(b + j * W);
       UNROLL for (int i = 0; i < M; ++i) {
