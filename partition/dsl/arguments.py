@@ -37,6 +37,7 @@ ACTIVATIONS = (
     "swish",
     "tanh",
 )
+_NOT_ELEMENTWISE = ("softmax", "log_softmax", "glu", "standardize")
 
 
 def _is_list(value: Any) -> bool:
@@ -70,10 +71,11 @@ def activation(place: str, value: Any) -> Activation:
     if callable(value):
         # JAX's own functions are kept by name, so that a saved model opens without its code.
         library = sys.modules.get("jax.nn")
-        return next((name for name in ACTIVATIONS if getattr(library, name, None) is value), value)
-    if value in ("softmax", "log_softmax"):
-        raise UsageError(f"{place}: {value!r} is not elementwise; drop it, as losses take logits")
-    if value is not None:
+        names = (*ACTIVATIONS, *_NOT_ELEMENTWISE)
+        value = next((name for name in names if getattr(library, name, None) is value), value)
+    if value in _NOT_ELEMENTWISE:
+        raise UsageError(f"{place}: {value!r} is not elementwise; apply it to the network's output")
+    if value is not None and not callable(value):
         check_name(place, value, ACTIVATIONS)
     return value
 

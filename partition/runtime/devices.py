@@ -55,7 +55,9 @@ def along(mesh: Mesh | AbstractMesh, axis: str | None) -> NamedSharding:
 
     An axis of one device is left unnamed, since XLA keeps a collective over it, as a slow copy.
     """
-    return NamedSharding(mesh, PartitionSpec(axis) if mesh.shape.get(axis, 1) > 1 else PartitionSpec())
+    return NamedSharding(
+        mesh, PartitionSpec(axis) if mesh.shape.get(axis, 1) > 1 else PartitionSpec()
+    )
 
 
 def from_parts(

@@ -48,14 +48,16 @@ def _local(place: Placement, tables: Tables, key: Array) -> Callable[[Block, Arr
     assert isinstance(layer, Local) and isinstance(window, Window)
     shape = (*window.shape, channels, layer.features)
 
-    def site(key: Array, taps: Array) -> Array:
-        if layer.kernel_init is None:
-            # Taps in the padding read nothing, so they are no part of the fan-in.
-            real = taps >= 0
-            scale = real.astype(jnp.float32) * lax.rsqrt(
-                jnp.maximum(real.sum() * channels, 1).astype(jnp.float32)
-            )
-            return random.normal(key, shape, jnp.float32) * scale.reshape(*window.shape, 1, 1)
+    # Vectorised draws of many axes take XLA seconds to compile: ours are flat, the user's are looped.
+    def default(block: Block, sites: Array) -> Array:
+        normal = jax.vmap(lambda key: random.normal(key, (math.prod(shape),), jnp.float32))
+        real = block.of(tables["taps"]) >= 0  # taps in the padding are no part of the fan-in
+        fan_in = jnp.maximum(real.sum(1, keepdims=True) * channels, 1).astype(jnp.float32)
+        scale = jnp.where(real, lax.rsqrt(fan_in), 0)
+        return normal(_keys(key, sites)).reshape(*real.shape, -1) * scale[:, :, None]
+
+    def custom(key: Array) -> Array:
+        assert layer.kernel_init is not None
         weights = jnp.asarray(layer.kernel_init(key, shape, jnp.float32))
         if weights.shape != shape:
             raise UsageError(
@@ -64,7 +66,9 @@ def _local(place: Placement, tables: Tables, key: Array) -> Callable[[Block, Arr
             )
         return weights
 
-    return lambda block, sites: jax.vmap(site)(_keys(key, sites), block.of(tables["taps"]))
+    if layer.kernel_init is None:
+        return default
+    return lambda _, sites: lax.map(custom, _keys(key, sites))
 
 
 def _dense(place: Placement, _: Tables, key: Array) -> Callable[[Block, Array], Array]:

@@ -92,9 +92,7 @@ def _sites(parts: Parts) -> Recipe:
 
 
 def _order(parts: Parts) -> Recipe:
-    return Recipe(
-        parts.owners.shape, lambda _: parts.owners * parts.size + parts.slots, axis=None
-    )
+    return Recipe(parts.owners.shape, lambda _: parts.owners * parts.size + parts.slots, axis=None)
 
 
 def _send(place: Placement, above: Parts, device: int) -> np.ndarray:

@@ -1,0 +1,153 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import partition as pt
+from partition.cli import main
+
+COMMAND = [sys.executable, "-m", "partition"]
+DOWNPOUR = ["--strategy", "downpour", "--replicas", "2", "--devices", "2"]
+
+
+@pytest.fixture
+def partition(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, in an empty folder. Gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["partition", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The demo's run, in a process of its own, which has to make its devices."""
+    folder = tmp_path_factory.mktemp("demo")
+    arguments = ["train", "digits", "--data", "digits", "--out", folder, *DOWNPOUR]
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
+    return folder
+
+
+def test_the_demo_trains_then_evaluates_and_predicts_on_other_devices(demo, partition):
+    summary = json.loads((demo / "summary.json").read_text())
+    assert summary["test_accuracy"] >= 0.95
+    assert (summary["steps"], summary["replicas"], summary["devices"]) == (900, 2, 2)
+
+    _, out, _ = partition(f"evaluate {demo} --data digits --devices 3 --json")
+    assert json.loads(out) == {"test_accuracy": summary["test_accuracy"], "examples": 360}
+
+    digits = load_digits()
+    np.save("x.npy", digits.images[::5])
+    assert partition(f"predict {demo} --data x.npy --out y.npy --devices 5")[0] == 0
+    assert (np.load("y.npy").argmax(1) == digits.target[::5]).mean() == summary["test_accuracy"]
+
+    status, _, err = partition(f"train digits --data digits --out {demo}")
+    assert (status, "holds a finished run" in err) == (2, True)
+    np.save("x.npy", digits.data)
+    status, _, err = partition(f"predict {demo} --data x.npy --out z.npy")
+    assert (status, "x.npy has shape (1797, 64)" in err) == (2, True)
+
+
+def test_plans_are_printed_saved_and_read(partition):
+    from partition.models.fashion import model
+
+    plan = pt.plan(model, 7, 50)
+    _, out, _ = partition("plan fashion --devices 7 --batch-size 50 --json --save p.json")
+    assert json.loads(out) == plan.summary()
+    assert partition("plan p.json") == (0, f"{plan}\n", "")
+    assert partition("plan p.json --devices 2")[1] == f"{pt.plan(model, 2, 50)}\n"
+
+
+def test_a_users_file_with_its_own_function(partition, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import partition as pt\n"
+        "net = pt.sequential((8, 8, 1), pt.Local(1, 3, activation=lambda z: z / 9), pt.Dense(10))\n"
+    )
+    assert (
+        partition("train mine.py:net --data digits --out run --epochs 1 --optimizer adam")[0] == 0
+    )
+    assert "--model" in partition("evaluate run --data digits")[2]
+    assert partition("evaluate run --data digits --model mine.py:net")[1].startswith(
+        "test accuracy"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plan fashon", "did you mean 'fashion'"),
+        ("plan nowhere.py", "nowhere.py does not exist"),
+        ("plan nowhere.json", "nowhere.json does not exist"),
+        ("plan shape.py", "shape.py, line 2: layer 'local_0': the window spans 9"),
+        ("plan typo.py", "typo.py, line 1: NameError"),
+        ("plan fine.py:other", "'other' is unknown; use one of 'model'"),
+        ("plan digits --devices 0", "devices is 0"),
+        ("train digits --data nowhere --out run", "'nowhere' does not exist"),
+        ("train fashion --data digits --out run", "has shape (1437, 8, 8), but the model takes"),
+        ("train digits --data digits --out fine.py", "fine.py is a file"),
+        ("train digits --data digits --out run --strategy async", "'async' is unknown"),
+        ("train digits --data digits --out run --optimizer adan", "did you mean 'adam'"),
+        ("train digits --data digits --out run --learning-rate 0", "learning rate is 0.0"),
+        ("train digits --data digits --out run --devices 5000", "the limit is 256"),
+        ("evaluate nowhere --data digits", "nowhere does not exist"),
+        ("predict run --data nowhere.npy --out y.npy", "nowhere.npy does not exist"),
+    ],
+)
+def test_a_mistake_gives_one_message(partition, tmp_path, line, message):
+    start = "import partition as pt\nmodel = pt.sequential((4, 1), "
+    (tmp_path / "fine.py").write_text(start + "pt.Dense(2))")
+    (tmp_path / "shape.py").write_text(start + "pt.Local(1, 9, padding='VALID'))")
+    (tmp_path / "typo.py").write_text("modle")
+    status, out, err = partition(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("strategy", [DOWNPOUR, ["--devices", "2"]])
+def test_ctrl_c_ends_the_run_and_keeps_its_last_epoch(tmp_path, strategy):
+    arguments = ["train", "digits", "--data", "digits", "--out", tmp_path, "--epochs", "99999"]
+    # A background job inherits an ignored SIGINT, so the handler is set as a terminal would have it.
+    script = "from signal import *; signal(SIGINT, default_int_handler); import partition.__main__"
+    command = [sys.executable, "-c", script, *arguments, *strategy]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            deadline = time.monotonic() + 300
+            while not (tmp_path / "network.npz").exists():
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            process.send_signal(signal.SIGINT)
+            _, err = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    assert "Traceback" not in err
+    assert not (tmp_path / "summary.json").exists()
+    assert pt.load(tmp_path).predict(np.zeros((1, 8, 8))).shape == (1, 10)
+
+
+def test_planning_imports_no_jax_and_the_exports_start_no_backend():
+    script = """
+import sys, partition as pt, partition.cli
+from partition.models.fashion import model
+str(pt.plan(model, 4, 8))
+assert "jax" not in sys.modules
+[getattr(pt, name) for name in pt.__all__]
+pt.use_cpu_devices(3)
+import jax
+assert len(jax.devices()) == 3
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

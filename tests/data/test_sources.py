@@ -1,0 +1,101 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from partition.data import open_data
+
+X = np.arange(6 * 3 * 2, dtype=np.uint8).reshape(6, 3, 2)
+Y = np.uint8([2, 0, 1, 1, 0, 2])
+SETS = {"x_train": X[:4], "y_train": Y[:4], "x_test": X[4:], "y_test": Y[4:]}
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_idx(folder, separator="-", suffixes=("",)):
+    for key, array in SETS.items():
+        half = "train" if "train" in key else "t10k"
+        name = f"{half}-{'images' if key[0] == 'x' else 'labels'}{separator}idx{array.ndim}-ubyte"
+        for suffix in suffixes:
+            (folder / (name + suffix)).write_bytes(
+                gzip.compress(idx(array)) if suffix else idx(array)
+            )
+    return folder
+
+
+def write_npz(folder):
+    np.savez_compressed(folder / "set é.npz", notes=np.zeros(1), **SETS)
+    return str(folder / "set é.npz")
+
+
+def write_npy(folder):
+    for key, array in SETS.items():
+        np.save(folder / key, array)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_idx,
+        lambda folder: write_idx(folder, "."),
+        lambda folder: write_idx(folder, suffixes=[".gz"]),
+        lambda folder: write_idx(folder, suffixes=["", ".gz"]),
+        write_npz,
+        write_npy,
+        lambda _: SETS,
+    ],
+)
+def test_every_form_gives_the_same_examples(write, tmp_path):
+    sources = open_data(write(tmp_path), "data")
+    for half, source in sources.items():
+        batch = source[np.arange(len(source))]
+        np.testing.assert_array_equal(batch["x"], SETS[f"x_{half}"], strict=True)
+        np.testing.assert_array_equal(batch["y"], SETS[f"y_{half}"], strict=True)
+    assert sorted(sources) == ["test", "train"]
+
+
+def test_digits():
+    sources = open_data("digits", "data")
+    assert (len(sources["train"]), len(sources["test"])) == (1437, 360)
+    test = sources["test"][np.arange(360)]
+    assert (test["x"].shape, test["x"].max(), len(set(test["y"]))) == ((360, 8, 8), 16, 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("", idx(X)[:-1], "promises 36 bytes, and it holds 35"),
+        ("", b"\0\0\x08\x03" + b"\xff" * 12, "promises 79,228,162,458,924,105,385,300,197,375"),
+        ("", b"<html>", "starts with the bytes '3c 68 74 6d'"),
+        ("", b"", "cannot be read"),
+        (".gz", gzip.compress(idx(X), mtime=0)[:-9], "cannot be read"),
+    ],
+)
+def test_a_damaged_idx_file_is_named(tmp_path, name, content, message):
+    (tmp_path / f"train-images-idx3-ubyte{name}").write_bytes(content)
+    with pytest.raises(ValueError, match=f"train-images-idx3-ubyte.*{message}"):
+        open_data(tmp_path, "data")
+
+
+def test_other_mistakes(tmp_path):
+    def refused(data, message):
+        with pytest.raises(ValueError, match=message):
+            open_data(data, "data")
+
+    refused("digit", "'digit' does not exist.*the name 'digits'")
+    refused(tmp_path, "holds no file named like")
+    refused((X, Y[1:]), "lengths {'x': 6, 'y': 5}")
+    refused(3, "data is a int")
+    file = tmp_path / "a.npz"
+    np.savez(file, images=X)
+    refused(file, r"holds the arrays \['images'\]; name them x_train")
+    np.savez(file, x_train=np.array([{}]))
+    refused(file, r"a\.npz cannot be read.*pickle")
+    file.write_text("a,b\n")
+    refused(file, r"a\.npz cannot be read")
+    (write_idx(tmp_path) / "other-train-images-idx3-ubyte").write_bytes(idx(X))
+    refused(tmp_path, "keep one data set in a folder")

@@ -1,0 +1,138 @@
+"""The kernels on arbitrary tables, for every build that this processor runs."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import reference
+from cases import KERNELS, assert_close, pick
+from jax.sharding import Mesh
+
+from partition import kernels
+from partition.kernels import native
+from partition.kernels.choice import Kernel
+from partition.kernels.native import Native
+from partition.kernels.portable import Portable
+
+pytestmark = pytest.mark.parametrize("name", KERNELS)
+
+
+def kernel(name, threads=3, block_bytes=5000):
+    """More threads and smaller blocks than usual, so that work is divided at small sizes."""
+    cpu = Portable(block_bytes) if name == "xla" else Native(name.removeprefix("native-"), threads)
+    return Kernel(cpu, name)
+
+
+def random_table(rng, sites, taps, inputs):
+    """Runs of consecutive sites, broken by jumps, repeats and taps that read nothing."""
+    breaks = pick(rng, 0.05, 0.3, 1.0)
+    jumps = np.where(
+        rng.random((sites, taps)) < breaks, rng.integers(inputs, size=(sites, taps)), 1
+    )
+    table = jumps.ravel().cumsum().reshape(sites, taps) % inputs
+    return np.where(rng.random(table.shape) < pick(rng, 0, 0.2), -1, table).astype(np.int32)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def batch_first(x):
+    return np.moveaxis(np.asarray(x, float), -1, 0)
+
+
+def differentiate(function, table, dy, *operands):
+    @jax.jit
+    def run(table, dy, *operands):
+        y, backward = jax.vjp(functools.partial(function, table), *operands)
+        return y, *backward(dy)
+
+    return run(table, dy, *operands)
+
+
+def check_product(kernel, rng, sites, taps, inputs, channels, features, batch):
+    table = random_table(rng, sites, taps, inputs)
+    x, dy = normal(rng, inputs, channels, batch), normal(rng, sites, features, batch)
+    w, bias = normal(rng, sites, taps, channels, features), normal(rng, sites, features)
+    product = functools.partial(kernels.local_product, kernel)
+    y, dx, dw, dbias = differentiate(product, table, dy, x, w, bias)
+    expected, backward = reference.local(table, batch_first(x), w.astype(float), bias)
+    assert_close(
+        (batch_first(y), batch_first(dx), dw, dbias), (expected, *backward(batch_first(dy)))
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_product_at_random_sizes(name, seed):
+    rng = np.random.default_rng(seed)
+    sites, taps, inputs, channels = (int(rng.integers(1, most)) for most in (12, 45, 40, 20))
+    features, batch = (int(rng.integers(1, pick(rng, 5, 20, 150))) for _ in range(2))
+    check_product(kernel(name), rng, sites, taps, inputs, channels, features, batch)
+
+
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4, 5, 6, 7, 8, 9])
+def test_product_on_whole_vectors(name, vectors):
+    rng = np.random.default_rng(vectors)
+    check_product(kernel(name), rng, 3, 7, 9, vectors, 16 * (10 - vectors), 16 * vectors)
+
+
+@pytest.mark.parametrize("batch", [0, 1, 3, 50])
+def test_product_large_enough_for_threads(name, batch):
+    check_product(
+        kernel(name, block_bytes=1 << 20), np.random.default_rng(0), 97, 25, 131, 9, 13, batch
+    )
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("seed", range(6))
+def test_pool(name, largest, seed):
+    rng = np.random.default_rng(seed)
+    sites, taps, inputs = (int(rng.integers(1, most)) for most in (60, 10, 60))
+    shape = pick(rng, (1, 1), (3, 5), (21, 131))
+    table = random_table(rng, sites, taps, inputs)
+    x, dy = normal(rng, inputs, *shape).round(), normal(rng, sites, *shape)  # with many ties
+    pool = functools.partial(kernels.max_pool if largest else kernels.sum_pool, kernel(name))
+    y, dx = differentiate(pool, table, dy, x)
+    expected, backward = reference.pool(table, batch_first(x), largest)
+    assert_close((batch_first(y), batch_first(dx)), (expected, backward(batch_first(dy))))
+
+
+def test_max_pool_keeps_a_nan(name):
+    x = jax.numpy.float32([1, np.nan, 3, 2]).reshape(4, 1, 1)
+    y = kernels.max_pool(kernel(name), np.int32([[0, 1], [1, 2], [2, 3]]), x)
+    np.testing.assert_array_equal(y.ravel(), [np.nan, np.nan, 3])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (0, 5), (3, 70), (131, 6), (64, 128), (333, 1001)])
+def test_transpose(name, shape):
+    x = normal(np.random.default_rng(0), *shape)
+    np.testing.assert_array_equal(kernels.transpose(kernel(name), x), x.T)
+
+
+def test_taps_past_the_input_read_nothing(name):
+    table = np.int32([[1, 2, 3, 2**31 - 1, -(2**31), -2]])
+    x, w = np.ones((2, 1, 9), np.float32), np.ones((1, 6, 1, 1), np.float32)
+    product = functools.partial(kernels.local_product, kernel(name))
+    y, dx, dw, _ = differentiate(product, table, x[:1], x, w, np.zeros((1, 1), np.float32))
+    assert y.ravel().tolist() == [1] * 9
+    assert dx[:, 0, 0].tolist() == [0, 1]
+    assert dw.ravel().tolist() == [9, 0, 0, 0, 0, 0]
+
+
+def test_the_thread_count_changes_no_bit(name):
+    rng = np.random.default_rng(0)
+    table, dy = random_table(rng, 200, 25, 180), normal(rng, 200, 16, 32)
+    operands = normal(rng, 180, 8, 32), normal(rng, 200, 25, 8, 16), normal(rng, 200, 16)
+    one, many = (
+        differentiate(
+            functools.partial(kernels.local_product, kernel(name, n)), table, dy, *operands
+        )
+        for n in (1, 7)
+    )
+    jax.tree.map(np.testing.assert_array_equal, one, many)
+
+
+def test_is_chosen_by_name(name):
+    assert kernels.choose_kernel(name, Mesh(jax.devices()[:1], "part")).name == name
+    assert native.builds(), "the native kernel was not built; install GCC or Clang"

@@ -1,0 +1,90 @@
+"""What the compiled step really moves, counted from its text."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from cases import random_chain, random_plan
+from flax import nnx
+
+import partition as pt
+
+COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+)(?:-start)?\((.*)"
+)
+
+
+def compiled_step(plan):
+    net = nnx.eval_shape(lambda: pt.Network(plan, rngs=nnx.Rngs(0)))
+    structure, weights, tables = nnx.split(net, nnx.Param, ...)
+
+    def loss(weights, tables, x):
+        return (nnx.merge(structure, weights, tables)(x) ** 2).mean()
+
+    x = jax.ShapeDtypeStruct((plan.batch_size, *plan._graph.inputs[0].shape), np.float32)
+    return jax.jit(jax.value_and_grad(loss)).lower(weights, tables, x).compile().as_text()
+
+
+def moved_bytes(plan):
+    """A permute counts its size times its pairs; any other, its result's size times the devices."""
+    total = 0
+    for result, kind, rest in COLLECTIVE.findall(compiled_step(plan)):
+        shapes = re.findall(r"(\w+)\[([\d,]*)\]", result)
+        assert {dtype for dtype, _ in shapes} == {"f32"}
+        size = sum(4 * math.prod(map(int, filter(None, dims.split(",")))) for _, dims in shapes)
+        if kind == "collective-permute":
+            total += size * re.search(r"source_target_pairs=\{(.*?\})\}", rest)[1].count("{")
+        else:
+            total += size * plan.devices
+    return total
+
+
+def halo_sites(above, below, reach=2):
+    """Sites read and not owned, summed over devices, for a square SAME window."""
+    total = 0
+    for device in np.unique(below):
+        patches = np.lib.stride_tricks.sliding_window_view(
+            np.pad(below == device, reach), (2 * reach + 1,) * 2
+        )
+        total += np.count_nonzero(patches.any((2, 3)) & (above != device))
+    return total
+
+
+@pytest.mark.parametrize(("devices", "tiles"), [(4, (2, 2)), (6, (2, 3)), (16, (4, 4))])
+def test_three_layers_move_little_more_than_their_halo(devices, tiles):
+    layers = [pt.Local(8, 5, activation="relu", name=name) for name in "abc"]
+    plan = pt.plan(pt.sequential((64, 64, 8), *layers, pt.Dense(10)), devices, 32)
+    a, b, c = (plan.owners(name)[..., 0] for name in "abc")
+    halo = halo_sites(a, b) + halo_sites(b, c)
+    halo_bytes = 2 * halo * 8 * 32 * 4  # forward and backward
+    rows, columns = (np.arange(64) * count // 64 for count in tiles)
+    plain = rows[:, None] * tiles[1] + columns
+
+    moved, summary = moved_bytes(plan), plan.summary()
+    assert halo_bytes <= moved <= 1.5 * halo_bytes
+    assert moved == summary["sent_bytes"]
+    assert sum(layer["needed_bytes"] for layer in summary["layers"][:3]) == halo_bytes
+    assert halo <= 1.1 * 2 * halo_sites(plain, plain)
+    assert all(np.bincount(owners.ravel()).max() <= 1.05 * 64**2 / devices for owners in (a, b, c))
+    assert all(layer["imbalance"] <= 1.05 for layer in summary["layers"])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_sent_bytes_is_exact_for_any_plan(seed):
+    rng = np.random.default_rng([7, seed])
+    plan = random_plan(rng, *random_chain(rng), seed % 6 + 1, batch=3, pinned=seed % 4 / 4)
+    assert moved_bytes(plan) == plan.summary()["sent_bytes"]
+
+
+def test_the_input_is_never_exchanged():
+    model = pt.sequential((12, 12, 1), pt.Rescale(0.5), pt.Local(2, 5), pt.Dense(3))
+    assert [kind for _, kind, _ in COLLECTIVE.findall(compiled_step(pt.plan(model, 4, 2)))] == [
+        "all-reduce"
+    ]
+
+
+def test_one_device_has_no_collective():
+    model = pt.sequential((12, 1), pt.Local(2, 5), pt.Local(2, 3), pt.Dense(3), pt.Dense(9))
+    assert not COLLECTIVE.findall(compiled_step(pt.plan(model, 1, 2)))

@@ -1,0 +1,108 @@
+import json
+import re
+
+import numpy as np
+import optax
+import pytest
+
+import partition as pt
+
+MODEL = pt.sequential((6, 1), pt.Local(4, 3, activation="relu"), pt.Dense(2))
+X = np.random.default_rng(0).standard_normal((90, 6), np.float32)
+Y = (X[:, 0] > X[:, 5]).astype(int)
+
+
+def train(model=MODEL, data=(X, Y), **options):
+    return pt.train(model, data, **{"epochs": 1, **options})
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_run_is_kept_in_its_folder_and_never_overwritten(tmp_path):
+    run = train(epochs=3, batch_size=16, devices=2, test_data=(X[:35], Y[:35]), out=tmp_path)
+
+    files = contents(tmp_path)
+    assert json.loads(files["summary.json"]) == run.summary
+    assert [json.loads(line) for line in files["metrics.jsonl"].splitlines()] == run.history
+    assert [line["step"] for line in run.history] == [6, 12, 18]
+    assert run.history[-1]["loss"] < run.history[0]["loss"]
+    assert (run.summary["steps"], run.summary["version"]) == (18, 1)
+    assert run.summary["kernel"].startswith("native")
+    assert pt.Plan.load(tmp_path / "plan.json") == pt.plan(MODEL, 2, 16)
+    hits = pt.load(tmp_path, devices=3).predict(X[:35]).argmax(1) == Y[:35]
+    assert run.summary["test_accuracy"] == hits.mean()
+
+    for overwrite in (lambda: train(out=tmp_path), lambda: run.network.save(tmp_path)):
+        with pytest.raises(FileExistsError, match="holds a finished run"):
+            overwrite()
+    assert contents(tmp_path) == files
+
+
+@pytest.mark.parametrize("name", ["network.npz", "metrics.jsonl", "plan.json"])
+def test_other_work_in_the_folder_is_kept(tmp_path, name):
+    pt.plan(MODEL, 5, 1).save(tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=name):
+        train(out=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_run_that_diverges_says_so_and_frees_its_folder(tmp_path):
+    with pytest.raises(
+        RuntimeError, match=r"the loss is (nan|inf) at step \d+; lower the learning"
+    ):
+        train(optimizer=optax.sgd(1e30), batch_size=8, out=tmp_path)
+    assert not contents(tmp_path)
+
+
+def test_a_loss_of_ones_own_fits_a_plane():
+    x = np.random.default_rng(0).random((100, 2), np.float32)
+    run = train(
+        pt.sequential((2,), pt.Dense(1, name="plane")),
+        {"x": x, "height": x @ [0.1, 0.2] + 0.3},
+        loss=lambda net, batch: (net(batch["x"])[:, 0] - batch["height"]) ** 2,
+        optimizer=optax.sgd(0.3),
+        strategy=pt.Downpour(2),
+        batch_size=16,
+        epochs=40,
+    )
+    weights = run.network.get_weights()["plane"]
+    np.testing.assert_allclose([*weights["kernel"][:, 0], *weights["bias"]], [0.1, 0.2, 0.3], 1e-2)
+    assert run.summary["test_accuracy"] is None
+
+
+def test_the_bar_shows_loss_speed_and_time_left(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    train(epochs=2, batch_size=4)
+    assert re.search(
+        r"loss \d\.\d+ +[\d,]+ examples/s.*\d:\d\d:\d\d.* left", capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "epochs is 0"),
+        ({"seed": -1}, "seed is -1"),
+        ({"loss": "crossentropy"}, "did you mean 'cross_entropy'"),
+        ({"loss": lambda net, batch: net(batch["x"]).sum()}, "one value for each example"),
+        ({"optimizer": "adam"}, "give one from Optax"),
+        ({"strategy": "downpour"}, r"give pt\.Sync"),
+        ({"backend": "mpi"}, "backend: 'mpi' is unknown"),
+        ({"strategy": pt.Downpour(6), "devices": 3}, "6 replicas of 3 need 18 devices"),
+        (
+            {"model": pt.plan(MODEL, 2, 8), "devices": 3},
+            "devices is 3, but the plan was made for 2",
+        ),
+        ({"model": pt.sequential((6, 1), pt.Dense(1))}, "2 or more classes"),
+        ({"model": pt.sequential((6,), pt.Rescale(2))}, "no weights to train"),
+        ({"test_data": (X[:, 1:], Y)}, r"the test data: 'x' has shape \(90, 5\)"),
+    ],
+)
+def test_mistakes_leave_nothing_behind(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(out=tmp_path, **options)
+    assert not contents(tmp_path)
