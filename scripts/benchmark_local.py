@@ -58,7 +58,7 @@ def seconds(step: Callable[[], Any]) -> float:
 
 
 def partition_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Callable[[], Any]:
-    structure, weights, tables = nnx.split(net, nnx.Param, ...)
+    structure, weights, tables = nnx.split(net, nnx.Param, ...)  # type: ignore[misc]
 
     @jax.jit
     def step(weights: Any, tables: Any, x: jax.Array, dy: jax.Array) -> Any:

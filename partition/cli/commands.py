@@ -90,7 +90,7 @@ def train(
     from partition.planning.planner import choose_plan
     from partition.training.optimizers import named_optimizer
 
-    strategies = {"sync": pt.Sync, "downpour": pt.Downpour}
+    strategies: dict[str, Any] = {"sync": pt.Sync, "downpour": pt.Downpour}
     check_name("--strategy", strategy, strategies)
     whole_number("--replicas", replicas)
     # The user's file may start JAX, after which no CPU device can be added.
@@ -110,9 +110,8 @@ def train(
     ).summary
     accuracy = summary["test_accuracy"]
     result = f"loss {summary['loss']:.4f}" if accuracy is None else f"test accuracy {accuracy:.2%}"
-    print(
-        f"{result} after {summary['steps']:,} steps on the {summary['kernel']} kernel; saved in {out}"
-    )
+    print(f"{result} after {summary['steps']:,} steps on the {summary['kernel']} kernel")
+    print(f"saved in {out}")
 
 
 @app.command()

@@ -40,7 +40,7 @@ class Examples:
         given = self._source[indices]
         if not isinstance(given, Mapping):
             raise UsageError(
-                f"{self._place}[indices] gave a {type(given).__name__}; it must give a dict of arrays"
+                f"{self._place}[indices] gave a {type(given).__name__}; give a dict of arrays"
             )
         batch = self._shaped({name: np.asarray(array) for name, array in given.items()})
         for name, array in batch.items():

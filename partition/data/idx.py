@@ -11,6 +11,7 @@ from partition.errors import UsageError
 from partition.formats import reading
 
 _NAME = re.compile(r"(?!\.).*(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
+_KERAS = {"images": "x", "labels": "y", "train": "train", "t10k": "test", "test": "test"}
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -19,8 +20,7 @@ def find_idx(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         if path.is_file() and (match := _NAME.fullmatch(path.name)):
-            key = f"{'x' if match[2] == 'images' else 'y'}_{'train' if match[1] == 'train' else 'test'}"
-            first = found.setdefault(key, path)
+            first = found.setdefault(f"{_KERAS[match[2]]}_{_KERAS[match[1]]}", path)
             if path.name not in (first.name, f"{first.name}.gz"):
                 raise UsageError(
                     f"{folder} has both {first.name} and {path.name}; keep one data set in a folder"

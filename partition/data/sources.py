@@ -1,4 +1,4 @@
-"""Turns whatever the user gives as data into a training source and, if it has one, a test source."""
+"""Turns whatever the user gives as data into sources of training and test examples."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -66,15 +66,14 @@ def read_array(path: Path) -> np.ndarray:
         return np.lib.format.open_memmap(path, mode="r")
 
 
-def _read(path: Path) -> Mapping[str, np.ndarray]:
+def _read(path: Path) -> Mapping[str, Any]:
     kinds = "an .npz file, a folder of IDX or .npy files, or the name 'digits'"
     if not path.exists():
         raise MissingError(f"the data {str(path)!r} does not exist; give {kinds}")
     if not path.is_dir():
-        with reading(path, "an .npz file of numbers"), np.lib.npyio.NpzFile(path) as archive:  # type: ignore[arg-type]
-            return {name: archive[name] for name in archive if _half(name)} or dict.fromkeys(
-                archive
-            )  # type: ignore[arg-type]
+        with reading(path, "an .npz file of numbers"), path.open("rb") as file:
+            archive = np.lib.npyio.NpzFile(file)
+            return {name: archive[name] if _half(name) else None for name in archive}
     if files := find_idx(path):
         return {name: read_idx(file) for name, file in files.items()}
     if files := {f.stem: f for f in path.glob("[!.]*.npy") if _half(f.stem)}:
@@ -95,7 +94,7 @@ def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Source]:
             halves.setdefault(half, {})[name.removesuffix(f"_{half}")] = arrays[name]
     if not halves:
         raise UsageError(
-            f"{place} holds the arrays {list(arrays)}; name them x_train, y_train, x_test and y_test"
+            f"{place} holds the arrays {list(arrays)}; name them x_train, y_train, x_test, y_test"
         )
     return {half: Arrays(named, f"{place} ({half})") for half, named in halves.items()}
 

@@ -5,7 +5,7 @@ import itertools
 import os
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from importlib.metadata import distributions
 from typing import Any
 
 import jax
@@ -17,11 +17,18 @@ from partition.kernels.varying import vary_like
 _CALLS = ("forward", "input_gradient", "weight_gradient", "pool", "pool_gradient", "transpose")
 
 
+def _installed_library() -> str | None:
+    # By the installation, not beside this file: in a clone, Python imports the source tree.
+    for installed in distributions(name="jax-partition"):
+        path = str(installed.locate_file("partition/kernels/libpartition_cpu.so"))
+        return path if os.path.exists(path) else None
+    return None
+
+
 @cache
 def builds() -> tuple[str, ...]:
     """The instruction sets that were built and that this processor runs, fastest first."""
-    installed = files("partition.kernels") / "libpartition_cpu.so"
-    path = os.environ.get("PARTITION_KERNEL_LIBRARY") or (installed.is_file() and str(installed))
+    path = os.environ.get("PARTITION_KERNEL_LIBRARY") or _installed_library()
     if not path:
         return ()
     library = ctypes.CDLL(path)

@@ -1,4 +1,4 @@
-"""What a plan costs in one training step. Bytes are counted exactly; memory and time are predicted."""
+"""What a plan costs in one training step. Bytes are counted; memory and time are predicted."""
 
 import math
 from collections.abc import Mapping

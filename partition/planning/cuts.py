@@ -1,4 +1,4 @@
-"""Geometric cuts: a grid is cut into slabs along its first axis, each slab along the next, and so on.
+"""Geometric cuts: a grid is cut into slabs along its first axis, and each slab along the next.
 
 Slabs may hold different numbers of devices and a cut may have one step in it, so any device count
 balances any grid to within one site. Every layer takes the same cuts, as fractions of its own grid,
@@ -17,7 +17,7 @@ Cuts = tuple["Cuts", ...]
 
 
 def choose_cuts(windows: Sequence[tuple[Window, float]], devices: int) -> Cuts:
-    """The cuts with the least halo, for windows of one rank and the cost of moving a site to each."""
+    """The cuts with the least halo, for windows of one rank, each with a halo site's cost."""
     rank = len(windows[0][0].axes)
     # What one cut across the whole grid moves, and what wrapped borders add once an axis is cut.
     across, wrapped = [0.0] * rank, [0.0] * rank

@@ -48,7 +48,7 @@ def _local(place: Placement, tables: Tables, key: Array) -> Callable[[Block, Arr
     assert isinstance(layer, Local) and isinstance(window, Window)
     shape = (*window.shape, channels, layer.features)
 
-    # Vectorised draws of many axes take XLA seconds to compile: ours are flat, the user's are looped.
+    # XLA takes seconds to compile a vectorised draw of many axes, so one is flat and one a loop.
     def default(block: Block, sites: Array) -> Array:
         normal = jax.vmap(lambda key: random.normal(key, (math.prod(shape),), jnp.float32))
         real = block.of(tables["taps"]) >= 0  # taps in the padding are no part of the fan-in
@@ -77,9 +77,11 @@ def _dense(place: Placement, _: Tables, key: Array) -> Callable[[Block, Array], 
     channels = place.source.features
 
     def matrix(rows: Array, columns: Array) -> Array:
-        keys = jax.vmap(_keys, (0, None))(_keys(key, rows), columns)
-        normal = jax.vmap(jax.vmap(lambda key: random.normal(key, (), jnp.float32)))
-        return normal(keys) / math.sqrt(inputs)
+        def weight(row: Array, column: Array) -> Array:
+            return random.normal(random.fold_in(random.fold_in(key, row), column), (), jnp.float32)
+
+        pairs = (grid.ravel() for grid in jnp.meshgrid(rows, columns, indexing="ij"))
+        return jax.vmap(weight)(*pairs).reshape(len(rows), len(columns)) / math.sqrt(inputs)
 
     def draw(_: Block, sites: Array) -> Array:
         if place.split is Split.OUTPUTS:

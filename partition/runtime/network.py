@@ -119,7 +119,7 @@ class Network(nnx.Module):
             variable.set_value(layout.scatter(self._program.mesh, array))
 
     def save(self, path: PathLike) -> None:
-        """Writes the model and its weights into a folder, for `pt.load` on any number of devices."""
+        """Writes the model and its weights into a folder, for `pt.load` on any devices."""
         check_not_finished(Path(path))
         write_network(Path(path), self.plan.model, self.plan.batch_size, self._get_layer)
 

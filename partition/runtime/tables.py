@@ -102,7 +102,7 @@ def _send(place: Placement, above: Parts, device: int) -> np.ndarray:
 
 
 def _buffer(place: Placement, device: int) -> np.ndarray:
-    """The global site in each slot of a device's buffer: its own part, then each round's message."""
+    """The global site in each slot of a device's buffer: its part, then each round's message."""
     if place.source_parts is None:
         return place.taken(device)
     own = _pad(place.source_parts.sites(device), place.source_parts.size)

@@ -1,4 +1,4 @@
-"""A run's folder: its plan, its metrics, its newest network and, once it is finished, its summary."""
+"""A run's folder: its plan, its metrics, its newest network and, at the end, its summary."""
 
 import json
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def check_not_finished(folder: Path) -> None:
 
 
 class RunFolder:
-    """Claims a folder on entry. If the run ends before its first epoch, the folder is free again."""
+    """Claims a folder on entry. A run that fails in its first epoch frees it again."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
         self._path, self._plan = path, plan

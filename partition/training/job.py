@@ -14,6 +14,7 @@ from partition.data import Batch, Examples
 from partition.errors import UsageError
 from partition.planning import Plan
 from partition.runtime import Network
+from partition.runtime.network import Table
 from partition.runtime.program import ByLayer
 from partition.training.losses import Loss
 
@@ -43,7 +44,7 @@ class Objective:
 
     def __init__(self, network: Network, loss: Loss) -> None:
         self._loss = loss
-        self._structure, _, self.tables = nnx.split(network, nnx.Param, ...)
+        self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
 
     def gradient(self, weights: ByLayer, tables: Any, batch: Batch) -> tuple[Array, ByLayer]:
         """The mean loss of the batch's real examples, and its gradient."""

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import optax
 
-
 from partition.data import Examples, open_data
 from partition.dsl import Model
 from partition.errors import TrainingError, UsageError, check_name, whole_number
@@ -56,7 +55,7 @@ def train(
     """Trains a model, and returns the run with its `network`.
 
     `devices` (1) and `batch_size` (128) are per replica; a plan brings its own. `data` is a path,
-    "digits", `(x, y)`, a dict of arrays, or any object with `len(data)` and `data[indices] -> dict`.
+    "digits", `(x, y)`, a dict of arrays, or an object with `len(data)` and `data[indices] -> dict`.
     `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
     Adagrad. With `out`, the run is kept in that folder, which `pt.load` opens.
     """

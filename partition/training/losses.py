@@ -1,4 +1,4 @@
-"""Losses, each `f(net, batch)` with one value for each example, and the accuracy of a classifier."""
+"""Losses, each `f(net, batch)` with one value for each example, and a classifier's accuracy."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

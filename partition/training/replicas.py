@@ -15,7 +15,7 @@ class Replica:
         objective = Objective(network, loss)
         self._tables = objective.tables
         self._sharding = along(network._program.mesh, PART)
-        self._devices = list(network._program.mesh.devices.flat)  # type: ignore[union-attr]
+        self._devices = list(network._program.mesh.devices.flat)
         self._gradient = jax.jit(objective.gradient, out_shardings=(None, self._sharding))
 
     def gradient(self, weights: list[ByLayer], batch: Batch) -> tuple[float, list[ByLayer]]:

@@ -21,7 +21,7 @@ def share_out(
     workers: Iterable[Callable[[Task], Any]],
     on_result: Callable[[Any], None],
 ) -> None:
-    """Each worker takes the next task whenever it is free. `on_result` runs in the calling thread."""
+    """Each worker takes the next task whenever it is free. `on_result` runs in this thread."""
     remaining, results = queue.SimpleQueue[Task](), queue.SimpleQueue[Any]()
     for task in tasks:
         remaining.put(task)

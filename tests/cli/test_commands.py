@@ -120,7 +120,7 @@ def test_a_mistake_gives_one_message(partition, tmp_path, line, message):
 @pytest.mark.parametrize("strategy", [DOWNPOUR, ["--devices", "2"]])
 def test_ctrl_c_ends_the_run_and_keeps_its_last_epoch(tmp_path, strategy):
     arguments = ["train", "digits", "--data", "digits", "--out", tmp_path, "--epochs", "99999"]
-    # A background job inherits an ignored SIGINT, so the handler is set as a terminal would have it.
+    # A background job inherits an ignored SIGINT, so the handler is set as in a terminal.
     script = "from signal import *; signal(SIGINT, default_int_handler); import partition.__main__"
     command = [sys.executable, "-c", script, *arguments, *strategy]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

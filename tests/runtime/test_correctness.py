@@ -16,7 +16,6 @@ from cases import (
     random_plan,
     random_weights,
 )
-
 from flax import nnx
 
 import partition as pt

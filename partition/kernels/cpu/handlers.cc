@@ -127,8 +127,8 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
 }
 
 Pool MakePool(bool largest, const Table& table, const Floats<3>& x) {
-  return {table.typed_data(), x.typed_data(), Axis(table, 0), Axis(table, 1),
-          Axis(x, 0), Axis(x, 1) * Axis(x, 2), largest};
+  return {table.typed_data(), x.typed_data(),          Axis(table, 0), Axis(table, 1),
+          Axis(x, 0),         Axis(x, 1) * Axis(x, 2), largest};
 }
 
 ffi::Error PoolForward(ffi::ThreadPool pool, int32_t threads, bool largest, Table table,
@@ -144,13 +144,15 @@ ffi::Error PoolForward(ffi::ThreadPool pool, int32_t threads, bool largest, Tabl
 ffi::Error PoolGradient(ffi::ThreadPool pool, int32_t threads, bool largest, Table table,
                         Floats<3> x, Floats<3> dy, Result<3> dx) {
   const Pool call = MakePool(largest, table, x);
-  if (!Is(dy, {call.sites, Axis(x, 1), Axis(x, 2)}) || !Is(*dx, {call.inputs, Axis(x, 1), Axis(x, 2)}))
+  if (!Is(dy, {call.sites, Axis(x, 1), Axis(x, 2)}) ||
+      !Is(*dx, {call.inputs, Axis(x, 1), Axis(x, 2)}))
     return Mismatch();
   float* out = Output(dx);
   constexpr int64_t kStrip = 64;  // floats, so that threads seldom meet in a cache line
   Workers workers(pool, threads, dy.element_count() * call.taps * kMoveCost);
   workers.For((call.width + kStrip - 1) / kStrip, 1, [&](Range strips, int64_t) {
-    call.Gradient(dy.typed_data(), out, {strips.begin * kStrip, std::min(strips.end * kStrip, call.width)});
+    call.Gradient(dy.typed_data(), out,
+                  {strips.begin * kStrip, std::min(strips.end * kStrip, call.width)});
   });
   return ffi::Error::Success();
 }
@@ -162,14 +164,15 @@ ffi::Error Transposed(ffi::ThreadPool pool, int32_t threads, Floats<2> x, Result
   // Blocks are taken along the longer axis, so both sides are swept once.
   constexpr int64_t kBlock = 64;
   const int64_t down = (rows + kBlock - 1) / kBlock, across = (columns + kBlock - 1) / kBlock;
-  Workers(pool, threads, x.element_count() * kMoveCost).For(down * across, 8, [&](Range blocks, int64_t) {
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const int64_t i = kBlock * (down > across ? block / across : block % down);
-      const int64_t j = kBlock * (down > across ? block % across : block / down);
-      Transpose(x.typed_data() + i * columns + j, columns, out + j * rows + i, rows,
-                std::min(kBlock, rows - i), std::min(kBlock, columns - j));
-    }
-  });
+  Workers(pool, threads, x.element_count() * kMoveCost)
+      .For(down * across, 8, [&](Range blocks, int64_t) {
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          const int64_t i = kBlock * (down > across ? block / across : block % down);
+          const int64_t j = kBlock * (down > across ? block % across : block / down);
+          Transpose(x.typed_data() + i * columns + j, columns, out + j * rows + i, rows,
+                    std::min(kBlock, rows - i), std::min(kBlock, columns - j));
+        }
+      });
   return ffi::Error::Success();
 }
 
@@ -186,16 +189,16 @@ extern "C" const char* partition_build_name(int index) { return ProductName(inde
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     partition_forward, Forward,
     BindProduct().Arg<Floats<3>>().Arg<Floats<4>>().Arg<Floats<2>>().Ret<Floats<3>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_input_gradient, InputGradient,
-    BindProduct().Arg<Floats<4>>().Arg<Floats<3>>().Ret<Floats<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_input_gradient, InputGradient,
+                              BindProduct().Arg<Floats<4>>().Arg<Floats<3>>().Ret<Floats<3>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     partition_weight_gradient, WeightGradient,
     BindProduct().Arg<Floats<3>>().Arg<Floats<3>>().Ret<Floats<4>>().Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool, PoolForward, BindPool().Ret<Floats<3>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool_gradient, PoolGradient,
                               BindPool().Arg<Floats<3>>().Ret<Floats<3>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_transpose, Transposed, Bind().Arg<Floats<2>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_transpose, Transposed,
+                              Bind().Arg<Floats<2>>().Ret<Floats<2>>());
 
 #pragma GCC visibility pop
 

@@ -15,7 +15,8 @@ namespace partition {
 
 class Workers {
  public:
-  // Uses at most `threads` threads, and fewer if `work` (multiply-adds) would not repay waking them.
+  // Uses at most `threads` threads, and fewer if `work` (multiply-adds) would not repay waking
+  // them.
   Workers(xla::ffi::ThreadPool& pool, int64_t threads, double work)
       : pool_(pool), count_(std::max<int64_t>(1, std::min<double>(threads, work / kLeastWork))) {}
 
@@ -38,7 +39,8 @@ class Workers {
         if (++progress->done == tasks) progress->finished.notify_one();
       }
     };
-    for (int64_t worker = 1; worker < count_; ++worker) pool_.Schedule([work, worker] { work(worker); });
+    for (int64_t worker = 1; worker < count_; ++worker)
+      pool_.Schedule([work, worker] { work(worker); });
     work(0);
     std::unique_lock<std::mutex> lock(progress->mutex);
     progress->finished.wait(lock, [&] { return progress->done == tasks; });

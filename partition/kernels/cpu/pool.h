@@ -65,7 +65,8 @@ struct Pool {
     ForEachTap(site, [&](int64_t offset) {
       const float* in = x + offset + range.begin;
       if (largest) {  // a NaN wins, as it does in XLA
-        for (int64_t i = 0; i < count; ++i) out[i] = (in[i] > out[i]) | (in[i] != in[i]) ? in[i] : out[i];
+        for (int64_t i = 0; i < count; ++i)
+          out[i] = (in[i] > out[i]) | (in[i] != in[i]) ? in[i] : out[i];
       } else {
         for (int64_t i = 0; i < count; ++i) out[i] += in[i];
       }

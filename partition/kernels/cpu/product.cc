@@ -86,17 +86,18 @@ void Forward(const Shape& shape, const int32_t* table, const float* x, const flo
       Multiply<kDepthMajor, true>(op, rows);
       op.count = pending = 0;
     };
-    ForEachRun(table + s * taps, taps, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
-      const float* weights = w + (s * taps + tap) * channels * features;
-      const float* values = x + input * channels * batch;
-      for (int64_t left = n * channels; left > 0;) {
-        const int64_t depth = Min(left, chunk - pending);
-        spans[op.count++] = flip ? Span{values, weights, depth} : Span{weights, values, depth};
-        weights += depth * features, values += depth * batch;
-        left -= depth, pending += depth;
-        if (pending == chunk || op.count == kMostSpans) flush();
-      }
-    });
+    ForEachRun(
+        table + s * taps, taps, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
+          const float* weights = w + (s * taps + tap) * channels * features;
+          const float* values = x + input * channels * batch;
+          for (int64_t left = n * channels; left > 0;) {
+            const int64_t depth = Min(left, chunk - pending);
+            spans[op.count++] = flip ? Span{values, weights, depth} : Span{weights, values, depth};
+            weights += depth * features, values += depth * batch;
+            left -= depth, pending += depth;
+            if (pending == chunk || op.count == kMostSpans) flush();
+          }
+        });
     if (pending) flush();
     if (flip) Transpose(scratch, features, out, batch, batch, features);
   }
@@ -141,11 +142,13 @@ void WeightGradient(const Shape& shape, const int32_t* table, const float* x, co
     const Cotangent cotangent(shape, own, false, scratch);
     float* out = dw + s * taps * tap_floats;
     int64_t written = 0;  // taps that read nothing have no gradient
-    ForEachRun(table + s * taps, taps, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
-      Zero(out + written * tap_floats, out + tap * tap_floats);
-      written = tap + n;
-      cotangent.Times<false>(x + input * channels * batch, n * channels, out + tap * tap_floats);
-    });
+    ForEachRun(table + s * taps, taps, {0, shape.inputs},
+               [&](int64_t tap, int64_t input, int64_t n) {
+                 Zero(out + written * tap_floats, out + tap * tap_floats);
+                 written = tap + n;
+                 cotangent.Times<false>(x + input * channels * batch, n * channels,
+                                        out + tap * tap_floats);
+               });
     Zero(out + written * tap_floats, out + taps * tap_floats);
   }
 }

@@ -2,7 +2,8 @@
 //
 //   y[s, f, b] = bias[s, f] + sum over t, c of w[s, t, c, f] * x[table[s, t], c, b]
 //
-// A table entry outside [0, inputs) is a tap that reads nothing, so no table can reach out of bounds.
+// A table entry outside [0, inputs) is a tap that reads nothing, so no table can reach out of
+// bounds.
 #pragma once
 
 #include <cstdint>

@@ -141,7 +141,9 @@ INLINE void Multiply(const Operands& op, int64_t rows) {
   // The fewer vectors a row has, the more rows it takes to fill the registers.
   const int64_t vectors = op.columns / LANES;
   const int64_t tallest = REGISTERS > 16 ? (vectors < 4 ? 8 : 6)
-                                         : (vectors < 2 ? 8 : vectors == 2 || vectors == 4 ? 6 : 4);
+                                         : (vectors < 2                    ? 8
+                                            : vectors == 2 || vectors == 4 ? 6
+                                                                           : 4);
   if (rows <= tallest) return Rows<L, Add>(op, 0, rows, 1);
   // Blocks of nearly one height, so that none is left with a row or two.
   const int64_t blocks = (rows + tallest - 1) / tallest;

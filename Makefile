@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+# Installs a separate build of the package into build/<target>.
+SIDE_BUILD = $(BIN)/pip install --quiet --no-deps --no-cache-dir --upgrade --target build/$@ .
+SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libpartition_cpu.so
+
+.PHONY: install demo test lint sanitize clang no-compiler benchmark
+
+install: $(READY)
+
+$(READY): pyproject.toml CMakeLists.txt $(wildcard partition/kernels/cpu/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/partition plan digits --devices 2
+	$(BIN)/partition train digits --data digits --strategy downpour --replicas 2 --devices 2 \
+		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The kernel's tests under AddressSanitizer and UndefinedBehaviorSanitizer, with GCC on Linux.
+# Python and XLA keep memory until they exit, so leaks are not looked for.
+sanitize: $(READY)
+	CXX=g++ $(SIDE_BUILD) --config-settings cmake.define.PARTITION_SANITIZE=ON
+	$(SIDE_KERNEL) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q -n 2 --capture=sys tests/kernels -k 'not xla'
+
+clang: $(READY)
+	CXX=clang++ $(SIDE_BUILD)
+	$(SIDE_KERNEL) $(BIN)/pytest -q -n 2 tests/kernels -k 'not xla'
+
+no-compiler: $(READY)
+	CXX=no-such-compiler $(SIDE_BUILD)
+	$(BIN)/python scripts/check_portable_install.py build/$@
+
+benchmark: $(READY)
+	$(BIN)/pip install --quiet torch
+	$(BIN)/python scripts/benchmark_local.py
