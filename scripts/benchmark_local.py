@@ -23,6 +23,7 @@ from flax import nnx
 import partition as pt
 
 TARGET = 3.0
+TURNS = 5
 
 
 class Shape(NamedTuple):
@@ -47,10 +48,10 @@ LAYOUTS = [("bgc", "gwcf"), ("bgc", "gcwf"), ("bcg", "gcwf"), ("bcg", "gfcw"), (
 
 
 def seconds(step: Callable[[], Any]) -> float:
-    """The median of at least five calls and a second, after a first call."""
+    """The median of at least three calls and a second, after a first call."""
     step()
     times: list[float] = []
-    while len(times) < 5 or sum(times) < 1:
+    while len(times) < 3 or sum(times) < 1:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
@@ -110,17 +111,21 @@ def compare(shape: Shape, kernel: str) -> tuple[float, float, tuple[str, str]]:
     dy = rng.standard_normal((shape.batch, *weights["bias"].shape), np.float32)
 
     step = partition_step(net, x, dy)
-    ours = seconds(step)
     y, dw, dx = step()
     nnx.update(net, dw)  # to read the gradient in the weights' public shapes
     results = [y, dx, *net.get_weights()["a"].values()]
-    peers = []
+    best = None
     for layout in LAYOUTS:
         peer = torch_step(shape, layout, [x, weights["kernel"], weights["bias"], dy])
         for result, expected in zip(results, peer(), strict=True):
             np.testing.assert_allclose(result, expected, atol=1e-4 * np.abs(expected).max())
-        peers.append((seconds(peer), layout))
-    return ours, *min(peers)
+        taken = seconds(peer)
+        if best is None or taken < best[0]:
+            best = taken, peer, layout
+    assert best is not None
+    # In turns, so that both meet the same noise from the rest of the machine.
+    ours, theirs = zip(*((seconds(step), seconds(best[1])) for _ in range(TURNS)), strict=True)
+    return statistics.median(ours), statistics.median(theirs), best[2]
 
 
 def main() -> None:

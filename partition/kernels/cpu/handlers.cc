@@ -39,15 +39,17 @@ ffi::Error Mismatch() {
 }
 
 // A result's memory is often fresh, and faulting it in by small pages can cost more than the
-// arithmetic. The advice is only that, so a refusal is ignored.
+// arithmetic. The range is rounded outwards, since its ragged ends alone take a thousand faults.
+// Advice changes no content, and a refusal is ignored.
 template <size_t Rank>
 float* Output(Result<Rank>& result) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const auto start = reinterpret_cast<uintptr_t>(result->typed_data());
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (start + result->size_bytes()) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t begin = start & -kHugePage;
+  const uintptr_t end = (start + result->size_bytes() + kHugePage - 1) & -kHugePage;
+  if (result->size_bytes() >= kHugePage / 2)
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
   return result->typed_data();
 }
@@ -82,7 +84,7 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, Table t
   Call call(pool, threads, build, table, x, w, *y);
   if (!call.valid || !Is(bias, {call.shape.sites, call.shape.features})) return Mismatch();
   float* out = Output(y);
-  call.workers.For(call.shape.sites, 8, [&](Range sites, int64_t worker) {
+  call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
     call.product->forward(call.shape, table.typed_data(), x.typed_data(), w.typed_data(),
                           bias.typed_data(), out, sites, call.Scratch(worker));
   });
@@ -107,7 +109,7 @@ ffi::Error InputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, T
     reach[s] = {lowest, int64_t{highest} + 1};
   }
   float* out = Output(dx);
-  call.workers.For(shape.inputs, 4, [&](Range inputs, int64_t worker) {
+  call.workers.For(shape.inputs, 32, [&](Range inputs, int64_t worker) {
     call.product->input_gradient(shape, table.typed_data(), reach.data(), w.typed_data(),
                                  dy.typed_data(), out, inputs, call.Scratch(worker));
   });
@@ -119,7 +121,7 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   Call call(pool, threads, build, table, x, *dw, dy);
   if (!call.valid || !Is(*dbias, {call.shape.sites, call.shape.features})) return Mismatch();
   float* out = Output(dw);
-  call.workers.For(call.shape.sites, 8, [&](Range sites, int64_t worker) {
+  call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
     call.product->weight_gradient(call.shape, table.typed_data(), x.typed_data(), dy.typed_data(),
                                   out, dbias->typed_data(), sites, call.Scratch(worker));
   });
@@ -137,7 +139,7 @@ ffi::Error PoolForward(ffi::ThreadPool pool, int32_t threads, bool largest, Tabl
   if (!Is(*y, {call.sites, Axis(x, 1), Axis(x, 2)})) return Mismatch();
   float* out = Output(y);
   Workers workers(pool, threads, y->element_count() * call.taps * kMoveCost);
-  workers.For(call.sites, 8, [&](Range sites, int64_t) { call.Forward(out, sites); });
+  workers.For(call.sites, 64, [&](Range sites, int64_t) { call.Forward(out, sites); });
   return ffi::Error::Success();
 }
 
@@ -165,7 +167,7 @@ ffi::Error Transposed(ffi::ThreadPool pool, int32_t threads, Floats<2> x, Result
   constexpr int64_t kBlock = 64;
   const int64_t down = (rows + kBlock - 1) / kBlock, across = (columns + kBlock - 1) / kBlock;
   Workers(pool, threads, x.element_count() * kMoveCost)
-      .For(down * across, 8, [&](Range blocks, int64_t) {
+      .For(down * across, 64, [&](Range blocks, int64_t) {
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           const int64_t i = kBlock * (down > across ? block / across : block % down);
           const int64_t j = kBlock * (down > across ? block % across : block / down);

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
@@ -22,36 +23,46 @@ class Workers {
 
   int64_t count() const { return count_; }
 
-  // Calls body(range, worker) on ranges that tile [0, size), about `pieces` for each worker.
+  // Calls body(range, worker) on ranges that tile [0, size). They shrink towards the end, so that
+  // all finish together, but no further than to `pieces` of them in a worker's even share.
   //
   // The caller takes ranges too, and then waits only for those that are already being computed.
   // So a pool that is busy, or blocked in another device's collective, cannot stall the loop.
   template <typename Body>
   void For(int64_t size, int64_t pieces, Body body) {
-    const int64_t tasks = std::min(size, count_ * pieces);
-    if (count_ == 1 || tasks <= 1) return body(Range{0, size}, 0);
-    // Shared, because a helper may start after the loop is over. It then finds no task.
+    if (count_ == 1 || size <= 1) return body(Range{0, size}, 0);
+    const int64_t least = (size + count_ * pieces - 1) / (count_ * pieces), parts = 2 * count_;
+    // Shared, because a helper may start after the loop is over. It then finds no range.
     auto progress = std::make_shared<Progress>();
-    auto work = [progress, tasks, size, &body](int64_t worker) {
-      for (int64_t task; (task = progress->next++) < tasks;) {
-        body(Range{size * task / tasks, size * (task + 1) / tasks}, worker);
-        std::lock_guard<std::mutex> lock(progress->mutex);
-        if (++progress->done == tasks) progress->finished.notify_one();
+    auto work = [progress, size, least, parts, &body](int64_t worker) {
+      std::unique_lock<std::mutex> lock(progress->mutex);
+      while (progress->taken < size) {
+        const int64_t begin = progress->taken;
+        const int64_t end = std::min(size, begin + std::max(least, (size - begin) / parts));
+        progress->taken = end;
+        lock.unlock();
+        body(Range{begin, end}, worker);
+        lock.lock();
+        if ((progress->done += end - begin) == size) progress->finished.notify_one();
       }
     };
-    for (int64_t worker = 1; worker < count_; ++worker)
+    for (int64_t worker = 1; worker < count_; ++worker) {
       pool_.Schedule([work, worker] { work(worker); });
+    }
     work(0);
+    // The last range is short, and often ends sooner than a sleeping thread would wake.
+    for (int spin = 0; spin < kSpins && progress->done < size; ++spin) std::this_thread::yield();
     std::unique_lock<std::mutex> lock(progress->mutex);
-    progress->finished.wait(lock, [&] { return progress->done == tasks; });
+    progress->finished.wait(lock, [&] { return progress->done == size; });
   }
 
  private:
   static constexpr double kLeastWork = 1e6;
+  static constexpr int kSpins = 500;
 
   struct Progress {
-    std::atomic<int64_t> next{0};
-    int64_t done = 0;
+    int64_t taken = 0;
+    std::atomic<int64_t> done{0};
     std::mutex mutex;
     std::condition_variable finished;
   };
