@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from partition.errors import MissingError, UsageError
+from partition.errors import MissingError, OccupiedError, UsageError
 
 PathLike = str | os.PathLike[str]
+
+PLAN_FILE, NETWORK_FILE = "plan.json", "network.npz"
+METRICS_FILE, SUMMARY_FILE = "metrics.jsonl", "summary.json"
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,20 @@ def reading(path: Path, what: str) -> Iterator[None]:
         ) from error
 
 
+def check_not_finished(folder: Path) -> None:
+    if (folder / SUMMARY_FILE).exists():
+        raise OccupiedError(
+            f"{folder} holds a finished run, which is never overwritten; name another folder"
+        )
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder; give the name of a file to write")
+    if path.name in (PLAN_FILE, NETWORK_FILE, METRICS_FILE, SUMMARY_FILE) and path.exists():
+        check_not_finished(path.parent)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:

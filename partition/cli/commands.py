@@ -1,7 +1,10 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `plan` are quick."""
 
 import json
+import os
+import signal
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -86,6 +89,7 @@ def train(
     own: OwnModel = None,
 ) -> None:
     """Train a classifier, and keep the run in a folder."""
+    _import_jax()
     from partition.cli.models import find_model, own_model
     from partition.planning.planner import choose_plan
     from partition.training.optimizers import named_optimizer
@@ -110,7 +114,7 @@ def train(
     ).summary
     accuracy = summary["test_accuracy"]
     result = f"loss {summary['loss']:.4f}" if accuracy is None else f"test accuracy {accuracy:.2%}"
-    print(f"{result} after {summary['steps']:,} steps on the {summary['kernel']} kernel")
+    print(f"{result} at step {summary['steps']:,}, on the {summary['kernel']} kernel")
     print(f"saved in {out}")
 
 
@@ -123,6 +127,7 @@ def predict(
     own: OwnModel = None,
 ) -> None:
     """Write a trained model's raw outputs."""
+    _import_jax()
     import numpy as np
 
     from partition.data import read_array
@@ -151,6 +156,7 @@ def evaluate(
     own: OwnModel = None,
 ) -> None:
     """Measure a trained classifier on the data's test examples, or on all if it has none."""
+    _import_jax()
     from partition.data import Examples, open_data
     from partition.training.losses import accuracy, check_classifier
 
@@ -168,6 +174,17 @@ def evaluate(
 
 def _or(given: int | None, usual: Any) -> Any:
     return usual if given is None else given
+
+
+def _import_jax() -> None:
+    """An exception inside these imports is lost or crashes them, so Ctrl-C exits on the spot."""
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    try:
+        import_module("partition.training")
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _load(run: Path, devices: int, own: str | None) -> "Network":

@@ -10,6 +10,7 @@ from typing import Any
 
 from partition.dsl import Model
 from partition.errors import MissingError, UsageError, check_name
+from partition.formats import PLAN_FILE
 from partition.planning import Plan
 
 
@@ -28,7 +29,7 @@ def find_model(argument: str, model: Model | None = None) -> tuple[Model | Plan,
         return _from_file(path, name), {}
     if not path.exists() and argument == path.stem:
         check_name("MODEL (a file.py, a saved plan or a zoo name)", argument, zoo)
-    return Plan.load(path / "plan.json" if path.is_dir() else path, model), {}
+    return Plan.load(path / PLAN_FILE if path.is_dir() else path, model), {}
 
 
 def own_model(argument: str | None) -> Model | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from partition.data.sources import Arrays, Source
 from partition.dsl.graph import Graph
-from partition.dsl.inputs import conform
+from partition.dsl.inputs import conform, for_device
 from partition.errors import UsageError
 
 _CHECKED_AT_ONCE = 1 << 22  # values
@@ -25,13 +25,14 @@ class Examples:
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")
         arrays = source.arrays if isinstance(source, Arrays) else {}
-        if arrays:
-            self._shaped(arrays)  # so that a message has the shape that the user knows
+        arrays = arrays and self._shaped(arrays)  # so that a message has the user's own shape
         first = self[np.arange(1)]
         if arrays and not any(isinstance(array, np.memmap) for array in arrays.values()):
             size = math.ceil(_CHECKED_AT_ONCE / sum(array.size for array in first.values()))
             for _ in self.in_order(size):
                 pass
+        elif classes and arrays and arrays["y"].ndim == 1:  # small, even when the inputs are not
+            self._check_labels(arrays["y"], np.arange(len(self)))
 
     def __len__(self) -> int:
         return len(self._source)
@@ -44,21 +45,23 @@ class Examples:
             )
         batch = self._shaped({name: np.asarray(array) for name, array in given.items()})
         for name, array in batch.items():
-            if array.shape[:1] != indices.shape or array.dtype.kind not in "biuf":
+            if array.dtype.kind not in "biuf":
                 raise UsageError(
-                    f"{self._place}: {name!r} is {array.dtype} of shape {array.shape} for "
-                    f"{len(indices)} examples; give one row of numbers for each"
+                    f"{self._place}: {name!r} has the type {array.dtype}; give numbers"
+                )
+            if array.shape[:1] != indices.shape:
+                raise UsageError(
+                    f"{self._place}: {name!r} has shape {array.shape} for {len(indices)} indices; "
+                    "give one row for each"
                 )
             batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
         for node in self._graph.inputs:
-            x = batch[node.name]
+            x = batch[node.name] = for_device(batch[node.name])
             if x.dtype.kind == "f":
                 self._require(np.isfinite(x), node.name, x, indices, "replace or drop it")
         if self._classes:
-            y, count = batch["y"], self._output_shape[-1]
-            fix = f"the model has {count} outputs, so labels are the whole numbers 0 to {count - 1}"
-            self._require((y >= 0) & (y < count) & (y == np.round(y)), "y", y, indices, fix)
-            batch["y"] = y.astype(np.int32)
+            self._check_labels(batch["y"], indices)
+            batch["y"] = batch["y"].astype(np.int32)
         return batch
 
     def in_order(self, size: int) -> Iterator[dict[str, np.ndarray]]:
@@ -89,6 +92,11 @@ class Examples:
                 )
             shaped["y"] = y.reshape(*y.shape[:1], *grid)
         return shaped
+
+    def _check_labels(self, y: np.ndarray, indices: np.ndarray) -> None:
+        count = self._output_shape[-1]
+        fix = f"the model has {count} outputs, so labels are the whole numbers 0 to {count - 1}"
+        self._require((y >= 0) & (y < count) & (y == np.round(y)), "y", y, indices, fix)
 
     def _require(
         self, good: np.ndarray, name: str, array: np.ndarray, indices: np.ndarray, fix: str

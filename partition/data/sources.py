@@ -45,6 +45,10 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
         )
         return _divide(arrays, str(data))
     if isinstance(data, tuple | list) and len(data) == 2:
+        if isinstance(data[0], tuple):
+            raise UsageError(
+                f"{place} is a pair of pairs; give (x, y), and the other as test_data="
+            )
         data = {"x": data[0], "y": data[1]}
     elif isinstance(data, np.ndarray):
         data = {"x": data}
@@ -62,6 +66,8 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
 
 def read_array(path: Path) -> np.ndarray:
     """An `.npy` file, mapped into memory."""
+    if path.suffix not in ("", ".npy") or path.is_dir():
+        raise UsageError(f"{path} is not an .npy file; save the examples as one array with np.save")
     with reading(path, "an .npy file of numbers"):
         return np.lib.format.open_memmap(path, mode="r")
 

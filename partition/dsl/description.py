@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -30,7 +31,16 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def _describe_function(function: Any) -> dict[str, str]:
-    return {"function": getattr(function, "__name__", type(function).__name__)}
+    return {"function": _name(function)}
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, partial):
+        given = [*map(_name, value.args), *(f"{k}={_name(v)}" for k, v in value.keywords.items())]
+        return f"{_name(value.func)}({', '.join(given)})"
+    if isinstance(value, int | float | str):
+        return repr(value)
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def restore(

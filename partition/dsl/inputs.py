@@ -1,4 +1,4 @@
-"""Checks that arrays are batches of a model's inputs. It reads only their shapes and types."""
+"""Checks that arrays are batches of a model's inputs. Only `for_device` reads their values."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +27,11 @@ def name_inputs(graph: Graph, x: Any) -> dict[str, Any]:
     if len(set(lengths.values())) > 1:
         raise UsageError(f"the inputs have the lengths {lengths}; give equally many examples")
     return arrays
+
+
+def for_device(x: np.ndarray) -> np.ndarray:
+    """Small types stay small until they reach the device. JAX would wrap 64-bit integers."""
+    return x if x.dtype.itemsize <= 4 and x.dtype.isnative else x.astype(np.float32)
 
 
 def conform(node: Node, array: Any, place: str) -> Any:

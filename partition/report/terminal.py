@@ -37,6 +37,6 @@ def plan_text(plan: Plan) -> str:
         f"Traffic a step: {decimal(summary['needed_bytes'])} needed, "
         f"{decimal(summary['sent_bytes'])} sent with padding.",
         f"Predicted: {decimal(max(summary['memory_bytes']))} a device, and roughly "
-        f"{summary['step_seconds'] * 1000:,.1f} ms a step on {summary['hardware']} devices.",
+        f"{summary['step_seconds'] * 1000:,.2f} ms a step on {summary['hardware']} devices.",
     ]
     return "\n".join(lines)

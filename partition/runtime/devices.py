@@ -1,10 +1,13 @@
 """Devices and meshes. The mesh's axis names are fixed here."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
 
 from partition.errors import UsageError, whole_number
 
@@ -40,6 +43,21 @@ def device_grid(replicas: int, parts: int) -> np.ndarray:
     return np.array(present[:needed]).reshape(replicas, parts)
 
 
+def independent_meshes(replicas: int, parts: int) -> list[Mesh]:
+    """A mesh for each replica, such that no replica's programs wait for another's."""
+    rows = list(device_grid(replicas, parts))
+    if parts > 1 and rows[0][0].platform == "cpu":
+        rows[1:] = [_own_cpu_devices(replica, parts) for replica in range(1, replicas)]
+    return [Mesh(row, (PART,)) for row in rows]
+
+
+@cache
+def _own_cpu_devices(replica: int, count: int) -> np.ndarray:
+    """One CPU client runs programs of several devices one at a time, even on disjoint devices."""
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return np.array(client.devices())
+
+
 def check_mesh(mesh: Mesh | AbstractMesh, parts: int) -> None:
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise UsageError(f"mesh is {mesh!r}; give a jax.sharding.Mesh")
@@ -71,7 +89,7 @@ def from_parts(
     )
 
 
-def to_parts(array: jax.Array) -> list[jax.Array]:
-    """The inverse of `from_parts`: each part, on one of its devices."""
+def to_parts(array: jax.Array) -> list[np.ndarray]:
+    """The inverse of `from_parts`. From CPU devices, it copies nothing."""
     by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
-    return [by_start[start] for start in sorted(by_start)]
+    return [np.asarray(by_start[start]) for start in sorted(by_start)]

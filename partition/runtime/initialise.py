@@ -58,7 +58,13 @@ def _local(place: Placement, tables: Tables, key: Array) -> Callable[[Block, Arr
 
     def custom(key: Array) -> Array:
         assert layer.kernel_init is not None
-        weights = jnp.asarray(layer.kernel_init(key, shape, jnp.float32))
+        weights = layer.kernel_init(key, shape, jnp.float32)
+        if callable(weights):
+            raise UsageError(
+                f"layer {layer.name!r}: kernel_init gave a function, not weights; pass an "
+                "initialiser with its parentheses, such as he_normal()"
+            )
+        weights = jnp.asarray(weights)
         if weights.shape != shape:
             raise UsageError(
                 f"layer {layer.name!r}: kernel_init gave the shape {weights.shape}; it is called "

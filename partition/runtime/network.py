@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from partition import planning
 from partition.dsl import Model
-from partition.dsl.inputs import name_inputs
+from partition.dsl.inputs import for_device, name_inputs
 from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike
 from partition.kernels import choose_kernel
@@ -20,7 +20,7 @@ from partition.planning import Plan
 from partition.runtime.devices import PART, along, check_mesh, device_grid
 from partition.runtime.program import ByLayer, Program
 from partition.runtime.weights import layouts
-from partition.storage import SavedNetwork, check_not_finished, write_network
+from partition.storage import SavedNetwork, write_network
 
 Weights = dict[str, dict[str, np.ndarray]]
 
@@ -120,7 +120,6 @@ class Network(nnx.Module):
 
     def save(self, path: PathLike) -> None:
         """Writes the model and its weights into a folder, for `pt.load` on any devices."""
-        check_not_finished(Path(path))
         write_network(Path(path), self.plan.model, self.plan.batch_size, self._get_layer)
 
     def _get_layer(self, layer: str) -> dict[str, np.ndarray]:
@@ -133,9 +132,7 @@ class Network(nnx.Module):
         if isinstance(x, jax.core.Tracer):
             return x
         if not isinstance(x, jax.Array):
-            # Small types stay small until they reach the device. JAX would wrap large integers.
-            x = np.asarray(x)
-            return x if x.dtype.itemsize <= 4 and x.dtype.isnative else x.astype(np.float32)
+            return for_device(np.asarray(x))
         mesh = self._program.mesh
         if isinstance(mesh, Mesh) and x.committed and x.devices() != set(mesh.devices.flat):
             return jax.device_put(x, along(mesh, None))

@@ -42,7 +42,7 @@ class Layout:
         rows = weight.T if self.transposed else weight.reshape(-1, *self.row)
         for device, part in enumerate(to_parts(leaf)):
             sites = self.parts.sites(device)
-            rows[sites] = np.asarray(part)[: len(sites)]
+            rows[sites] = part[: len(sites)]
         return weight
 
 

@@ -1,6 +1,6 @@
 """The versioned files of trained networks and of runs."""
 
 from partition.storage.networks import SavedNetwork, write_network
-from partition.storage.runs import RUN_FORMAT, RunFolder, check_not_finished
+from partition.storage.runs import RUN_FORMAT, RunFolder
 
-__all__ = ["RUN_FORMAT", "RunFolder", "SavedNetwork", "check_not_finished", "write_network"]
+__all__ = ["RUN_FORMAT", "RunFolder", "SavedNetwork", "write_network"]

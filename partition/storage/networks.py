@@ -14,9 +14,7 @@ import numpy as np
 from partition.dsl.description import describe, restore
 from partition.dsl.graph import Model
 from partition.errors import MissingError, OccupiedError
-from partition.formats import Format, reading, writing
-
-NETWORK_FILE = "network.npz"
+from partition.formats import NETWORK_FILE, Format, reading, writing
 
 _FORMAT = Format("network", 1)
 _HEADER = "header.json"

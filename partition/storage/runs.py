@@ -8,20 +8,19 @@ from typing import Any, Self
 import numpy as np
 
 from partition.errors import OccupiedError
-from partition.formats import Format, writing
+from partition.formats import (
+    METRICS_FILE,
+    NETWORK_FILE,
+    PLAN_FILE,
+    SUMMARY_FILE,
+    Format,
+    check_not_finished,
+    writing,
+)
 from partition.planning import Plan
-from partition.storage.networks import NETWORK_FILE, write_network
+from partition.storage.networks import write_network
 
 RUN_FORMAT = Format("run", 1)
-
-_PLAN, _METRICS, _SUMMARY = "plan.json", "metrics.jsonl", "summary.json"
-
-
-def check_not_finished(folder: Path) -> None:
-    if (folder / _SUMMARY).exists():
-        raise OccupiedError(
-            f"{folder} holds a finished run, which is never overwritten; name another folder"
-        )
 
 
 class RunFolder:
@@ -32,34 +31,35 @@ class RunFolder:
         check_not_finished(path)
         if path.is_file():
             raise OccupiedError(f"{path} is a file, and a run needs a folder; name another")
-        for name in (NETWORK_FILE, _METRICS):
+        for name in (NETWORK_FILE, METRICS_FILE):
             if (path / name).exists():
                 raise OccupiedError(
                     f"{path} holds the {name} of other work, perhaps of an unfinished run; name "
                     "another folder, or remove this one"
                 )
-        self._had_plan = (path / _PLAN).exists()
-        if self._had_plan and Plan.load(path / _PLAN, plan.model) != plan:
-            raise OccupiedError(f"{path / _PLAN} is another plan; name another folder")
+        self._had_plan = (path / PLAN_FILE).exists()
+        if self._had_plan and Plan.load(path / PLAN_FILE, plan.model) != plan:
+            raise OccupiedError(f"{path / PLAN_FILE} is another plan; name another folder")
 
     def __enter__(self) -> Self:
         self._path.mkdir(parents=True, exist_ok=True)
-        (self._path / _METRICS).touch(exist_ok=False)  # of two runs that race here, one fails
-        self._plan.save(self._path / _PLAN)
+        (self._path / METRICS_FILE).touch(exist_ok=False)  # of two runs that race here, one fails
+        self._plan.save(self._path / PLAN_FILE)
         return self
 
     def __exit__(self, *_: object) -> None:
         if not (self._path / NETWORK_FILE).exists():
-            (self._path / _METRICS).unlink(missing_ok=True)
+            (self._path / METRICS_FILE).unlink(missing_ok=True)
             if not self._had_plan:
-                (self._path / _PLAN).unlink(missing_ok=True)
+                (self._path / PLAN_FILE).unlink(missing_ok=True)
 
-    def record(self, line: dict[str, Any], weights: Callable[[str], dict[str, np.ndarray]]) -> None:
-        """Keeps the end of an epoch."""
+    def save(self, weights: Callable[[str], dict[str, np.ndarray]]) -> None:
         write_network(self._path, self._plan.model, self._plan.batch_size, weights)
-        with (self._path / _METRICS).open("a") as file:
+
+    def log(self, line: dict[str, Any]) -> None:
+        with (self._path / METRICS_FILE).open("a") as file:
             file.write(json.dumps(line) + "\n")
 
     def finish(self, summary: dict[str, Any]) -> None:
-        with writing(self._path / _SUMMARY) as file:
+        with writing(self._path / SUMMARY_FILE) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")

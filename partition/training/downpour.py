@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from partition.data import Batches
 from partition.errors import whole_number
 from partition.runtime import Network
-from partition.runtime.devices import PART, device_grid
+from partition.runtime.devices import independent_meshes
 from partition.runtime.network import without_weights
 from partition.training.job import Job, OnStep, Trainer, weights_of
 from partition.training.replicas import Replica, divide
@@ -32,8 +32,7 @@ class Downpour:
         object.__setattr__(self, "replicas", whole_number("Downpour: replicas", self.replicas))
 
     def _start(self, job: Job) -> Trainer:
-        meshes = [Mesh(row, (PART,)) for row in device_grid(self.replicas, job.plan.devices)]
-        return _Asynchronous(job, meshes)
+        return _Asynchronous(job, independent_meshes(self.replicas, job.plan.devices))
 
 
 class _Asynchronous:

@@ -51,7 +51,14 @@ class Objective:
 
         def mean_loss(weights: ByLayer) -> Array:
             network = nnx.merge(self._structure, {"layers": weights}, tables)
-            losses = self._loss(network, dict(batch.arrays))  # type: ignore[arg-type]
+            try:
+                losses = self._loss(network, dict(batch.arrays))  # type: ignore[arg-type]
+            except (TypeError, KeyError, AttributeError) as error:
+                error.add_note(
+                    "The loss is called as loss(net, batch), with a Network and a dict with the "
+                    f"keys {list(batch.arrays)}. It must call the network itself."
+                )
+                raise
             size = len(next(iter(batch.arrays.values())))
             if jnp.shape(losses) != (size,):
                 raise UsageError(

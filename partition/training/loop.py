@@ -1,5 +1,6 @@
 """The training loop: checks the arguments, lets a strategy run each epoch, and keeps the record."""
 
+import logging
 import math
 import time
 from contextlib import nullcontext
@@ -17,9 +18,11 @@ from partition.formats import PathLike
 from partition.planning import Plan
 from partition.planning.planner import choose_plan
 from partition.runtime import Network
+from partition.runtime.devices import to_parts
 from partition.storage import RUN_FORMAT, RunFolder
 from partition.training.downpour import Downpour
-from partition.training.job import Job, Trainer
+from partition.training.interrupts import repeating_lost_interrupts
+from partition.training.job import Job, Trainer, weights_of
 from partition.training.losses import Loss, accuracy, choose_loss, cross_entropy, has_classes
 from partition.training.optimizers import named_optimizer
 from partition.training.progress import Display
@@ -37,6 +40,7 @@ class Run:
     summary: dict[str, Any] = field(default_factory=dict)
 
 
+@repeating_lost_interrupts()
 def train(
     model_or_plan: Model | Plan,
     data: Any,
@@ -59,6 +63,11 @@ def train(
     `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
     Adagrad. With `out`, the run is kept in that folder, which `pt.load` opens.
     """
+    if isinstance(model_or_plan, Network):
+        raise UsageError(
+            "train was given a Network; give its model or plan to start afresh, or go on training "
+            "it in a loop of your own, with nnx.Optimizer"
+        )
     plan = choose_plan(model_or_plan, devices, batch_size)
     epochs = whole_number("epochs", epochs)
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
@@ -68,7 +77,7 @@ def train(
             f"strategy is {strategy!r}; give pt.Sync(replicas) or pt.Downpour(replicas)"
         )
     optimizer = named_optimizer() if optimizer is None else optimizer
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UsageError(
             f"optimizer is {optimizer!r}; give one from Optax, such as optax.adam(1e-3)"
         )
@@ -83,10 +92,12 @@ def train(
         run = Run(trainer.network)
         while run.epoch < epochs:
             line = _run_epoch(run, trainer, display)
+            if folder:  # first, so that a fault in the test data loses nothing
+                folder.save(run.network._get_layer)
             line["test_accuracy"] = None if test is None else accuracy(run.network, test)
             run.history.append(line)
             if folder:
-                folder.record(line, run.network._get_layer)
+                folder.log(line)
             display.end_epoch(line)
         run.summary = RUN_FORMAT.stamp(
             {
@@ -121,27 +132,38 @@ def _open(
     if test_data is not None:
         given = open_data(test_data, "test_data")
         test = given["test" if "test" in given else "train"]
-    if test is None or not (classes or has_classes(model, examples[np.arange(1)])):
+    if test is None:
         return examples, None
-    return examples, Examples(test, model._graph, "the test data", classes=True)
+    checked = Examples(test, model._graph, "the test data", classes=classes)
+    if has_classes(model, checked[np.arange(1)]):
+        return examples, checked
+    logging.getLogger("partition").warning(
+        "The test data is not used: its 'y' is not class numbers, so it gives no accuracy."
+    )
+    return examples, None
 
 
 def _run_epoch(run: Run, trainer: Trainer, display: Display) -> dict[str, Any]:
     total, seen, started = 0.0, 0, time.perf_counter()
 
+    def diverged(what: str) -> TrainingError:
+        fix = "lower the learning rate, or scale the input with pt.Rescale"
+        return TrainingError(f"{what} at step {run.step}; {fix}")
+
     def on_step(loss: float, examples: int) -> None:
         nonlocal total, seen
         run.step += 1
         if not math.isfinite(loss):
-            raise TrainingError(
-                f"the loss is {loss} at step {run.step}; lower the learning rate, or scale the "
-                "input with pt.Rescale"
-            )
+            raise diverged(f"the loss is {loss}")
         total, seen = total + loss * examples, seen + examples
         display.advance(run.epoch + 1, examples, total / seen)
 
     trainer.run_epoch(run.epoch, on_step)
     seconds = time.perf_counter() - started
+    # No loss has seen the last update, and bad weights must not replace the saved ones.
+    for layer, weights in weights_of(run.network).items():
+        if not all(np.isfinite(part).all() for leaf in weights.values() for part in to_parts(leaf)):
+            raise diverged(f"the weights of layer {layer!r} are not finite")
     run.epoch += 1
     return {
         "epoch": run.epoch,

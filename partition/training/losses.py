@@ -51,9 +51,9 @@ def has_classes(model: Model, example: Mapping[str, np.ndarray]) -> bool:
 
 
 def accuracy(net: Network, examples: Examples) -> float:
-    """The share of labels whose logit is the largest."""
+    """The share of labels whose logit is the largest. Negative labels do not count."""
     right = labels = 0
     for batch in examples.in_order(net.plan.batch_size):
         hits = net.predict(_inputs(net, batch)).argmax(-1) == batch["y"]
-        right, labels = right + int(hits.sum()), labels + hits.size
-    return right / labels
+        right, labels = right + int(hits.sum()), labels + int((batch["y"] >= 0).sum())
+    return right / max(labels, 1)

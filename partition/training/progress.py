@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 class Display:
     def __init__(self, epochs: int, examples: int) -> None:
-        self._epochs = epochs
+        self._epochs, self._ended = epochs, 0
         console = Console(stderr=True, markup=False, highlight=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -20,6 +20,7 @@ class Display:
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,
+            speed_estimate_period=10,
             disable=not (console.is_terminal or console.is_jupyter),
         )
         self._task = self._bar.add_task("compiling", total=epochs * examples, state="")
@@ -28,9 +29,11 @@ class Display:
         self._bar.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if kind is KeyboardInterrupt:
+            self._bar.console.print(f"interrupted after {self._ended} of {self._epochs} epochs")
 
     def advance(self, epoch: int, examples: int, loss: float) -> None:
         speed = self._bar.tasks[0].speed
@@ -38,6 +41,7 @@ class Display:
         self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)
 
     def end_epoch(self, line: dict[str, Any]) -> None:
+        self._ended = line["epoch"]
         text = f"{self._name(line['epoch'])}  loss {line['loss']:.4f}"
         if line["test_accuracy"] is not None:
             text += f"  test accuracy {line['test_accuracy']:.2%}"

@@ -4,10 +4,11 @@ import threading
 from functools import partial
 
 import jax
+import numpy as np
 import optax
 
 from partition.errors import TrainingError
-from partition.runtime.program import ByLayer
+from partition.runtime.network import Weights
 from partition.training.job import apply_gradient
 from partition.training.threads import STALL_SECONDS
 
@@ -16,7 +17,7 @@ class Shard:
     """Lives in host memory, and knows nothing of the other shards or of who calls it."""
 
     def __init__(
-        self, weights: ByLayer, optimizer: optax.GradientTransformation, device: jax.Device
+        self, weights: Weights, optimizer: optax.GradientTransformation, device: jax.Device
     ) -> None:
         self._device, self._lock = device, threading.Lock()
         self._weights = jax.device_put(weights, device)
@@ -24,11 +25,11 @@ class Shard:
         # The weights are not donated: a replica may still be computing on the ones it fetched.
         self._apply = jax.jit(partial(apply_gradient, optimizer), donate_argnums=1)
 
-    def fetch(self) -> ByLayer:
+    def fetch(self) -> Weights:
         """The newest weights. They never change, since an update makes new arrays."""
-        return self._weights
+        return jax.tree.map(np.asarray, self._weights)
 
-    def push(self, gradient: ByLayer) -> None:
+    def push(self, gradient: Weights) -> None:
         gradient = jax.device_put(gradient, self._device)
         if not self._lock.acquire(timeout=STALL_SECONDS):
             raise TrainingError(f"a parameter shard was busy for {STALL_SECONDS} s")

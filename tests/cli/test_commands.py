@@ -102,6 +102,7 @@ def test_a_users_file_with_its_own_function(partition, tmp_path):
         ("train digits --data digits --out run --optimizer adan", "did you mean 'adam'"),
         ("train digits --data digits --out run --learning-rate 0", "learning rate is 0.0"),
         ("train digits --data digits --out run --devices 5000", "the limit is 256"),
+        ("predict run --data set.npz --out y.npy", "as one array with np.save"),
         ("evaluate nowhere --data digits", "nowhere does not exist"),
         ("predict run --data nowhere.npy --out y.npy", "nowhere.npy does not exist"),
     ],
@@ -135,8 +136,26 @@ def test_ctrl_c_ends_the_run_and_keeps_its_last_epoch(tmp_path, strategy):
             process.kill()
     assert process.returncode == 130
     assert "Traceback" not in err
+    assert err.splitlines()[-1].startswith("interrupted after")
     assert not (tmp_path / "summary.json").exists()
     assert pt.load(tmp_path).predict(np.zeros((1, 8, 8))).shape == (1, 10)
+
+
+def test_ctrl_c_while_jax_is_imported():
+    script = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Dropped:  # Python ignores an exception here, as it does in JAX's collector callback
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "jaxlib" and Dropped())
+import partition.__main__
+"""
+    command = [sys.executable, "-c", script, "evaluate", "nowhere", "--data", "digits"]
+    done = subprocess.run(command, capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (130, b"")
 
 
 def test_planning_imports_no_jax_and_the_exports_start_no_backend():

@@ -52,7 +52,7 @@ def test_other_forms_give_the_same_batch(data):
         ((X, Y + 1), "'y' has the value 3 in example 2.*0 to 2"),
         ((X, Y / 2), "'y' has the value 0.5 in example 1"),
         ((X, np.eye(3)[Y]), r"'y' has shape \(5, 3\).*one-hot"),
-        ((X, Y.astype(str)), "'y' is <U"),
+        ((X, Y.astype(str)), "'y' has the type <U"),
         (X, r"has the arrays \['x'\]; add 'y'"),
     ],
 )

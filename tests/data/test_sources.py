@@ -89,6 +89,7 @@ def test_other_mistakes(tmp_path):
     refused("digit", "'digit' does not exist.*the name 'digits'")
     refused(tmp_path, "holds no file named like")
     refused((X, Y[1:]), "lengths {'x': 6, 'y': 5}")
+    refused(((X, Y), (X, Y)), "a pair of pairs.*test_data=")
     refused(3, "data is a int")
     file = tmp_path / "a.npz"
     np.savez(file, images=X)

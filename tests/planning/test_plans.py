@@ -1,5 +1,7 @@
 import json
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from cases import random_chain, random_plan
@@ -51,6 +53,16 @@ def test_the_users_functions_need_the_model_which_is_checked(tmp_path):
     assert pt.Plan.load(path, own) == pt.plan(own, 2, 1)
     with pytest.raises(ValueError, match=r"another model: it has features=2 in layer 'a' where"):
         pt.Plan.load(path, model(3, activation=lambda z: z))
+
+
+def test_partial_functions_are_told_apart(tmp_path):
+    def sloped(slope):
+        return model(activation=partial(jax.nn.leaky_relu, negative_slope=slope))
+
+    pt.plan(sloped(0.2), 2, 1).save(tmp_path / "plan.json")
+    assert pt.Plan.load(tmp_path / "plan.json", sloped(0.2)).devices == 2
+    with pytest.raises(ValueError, match=r"leaky_relu\(negative_slope=0\.2\)"):
+        pt.Plan.load(tmp_path / "plan.json", sloped(0.3))
 
 
 @pytest.mark.parametrize(

@@ -58,5 +58,7 @@ def test_functions_that_change_the_shape_are_refused():
 
     with pytest.raises(ValueError, match=r"layer 'a': kernel_init gave the shape \(2,\)"):
         run(kernel_init=lambda key, shape, dtype: np.ones(2))
+    with pytest.raises(ValueError, match="layer 'a': kernel_init gave a function"):
+        run(kernel_init=jax.nn.initializers.he_normal)
     with pytest.raises(ValueError, match="layer 'a': its activation changes the shape"):
         run(activation=lambda z: z.sum(1))

@@ -1,6 +1,8 @@
 import json
 import re
+import signal
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -34,7 +36,11 @@ def test_a_run_is_kept_in_its_folder_and_never_overwritten(tmp_path):
     hits = pt.load(tmp_path, devices=3).predict(X[:35]).argmax(1) == Y[:35]
     assert run.summary["test_accuracy"] == hits.mean()
 
-    for overwrite in (lambda: train(out=tmp_path), lambda: run.network.save(tmp_path)):
+    for overwrite in (
+        lambda: train(out=tmp_path),
+        lambda: run.network.save(tmp_path),
+        lambda: pt.plan(MODEL, 5, 1).save(tmp_path / "plan.json"),
+    ):
         with pytest.raises(FileExistsError, match="holds a finished run"):
             overwrite()
     assert contents(tmp_path) == files
@@ -55,6 +61,70 @@ def test_a_run_that_diverges_says_so_and_frees_its_folder(tmp_path):
     ):
         train(optimizer=optax.sgd(1e30), batch_size=8, out=tmp_path)
     assert not contents(tmp_path)
+
+
+def test_a_last_update_that_is_not_finite_is_not_saved(tmp_path):
+    with pytest.raises(RuntimeError, match=r"weights of layer '\w+' are not finite at step 2"):
+        train(
+            optimizer=optax.sgd(lambda step: jnp.where(step < 1, 0.1, jnp.inf)),
+            epochs=2,
+            out=tmp_path,
+        )
+    assert np.isfinite(pt.load(tmp_path).predict(X)).all()
+
+
+def test_large_integers_are_converted_by_value_as_in_serving():
+    x = (X * 1e10).astype(np.int64)
+    run = train(pt.sequential((6,), pt.Rescale(1e-10), pt.Dense(2)), (x, Y), optimizer=optax.sgd(0))
+    served = optax.softmax_cross_entropy_with_integer_labels(run.network(x), Y).mean()
+    assert run.summary["loss"] == pytest.approx(float(served), rel=1e-5)
+
+
+def test_an_own_loss_may_leave_examples_unlabelled(caplog):
+    def loss(net, batch):
+        return net(batch["x"])[:, 0] ** 2
+
+    run = train(loss=loss, test_data=(X, np.where(np.arange(90) < 30, Y, -1)))
+    assert run.summary["test_accuracy"] == (run.network.predict(X).argmax(1) == Y)[:30].mean()
+    assert train(loss=loss, test_data=(X, Y / 2)).summary["test_accuracy"] is None
+    assert caplog.text.count("The test data is not used") == 1
+
+
+def test_faults_in_mapped_test_files_lose_no_work(tmp_path):
+    def write(x_test, y_test):
+        for name, array in {"x_train": X, "y_train": Y, "x_test": x_test, "y_test": y_test}.items():
+            np.save(tmp_path / name, array)
+
+    write(X, np.append(Y[1:], 7))
+    with pytest.raises(ValueError, match="value 7 in example 89"):
+        train(data=tmp_path, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    write(np.where(X.max() == X, np.nan, X), Y)
+    with pytest.raises(ValueError, match="value nan"):
+        train(data=tmp_path, out=tmp_path / "run")
+    assert pt.load(tmp_path / "run").plan.model == MODEL
+
+
+def test_ctrl_c_is_not_lost_in_a_place_where_python_drops_exceptions():
+    class Dropped:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def loss(net, batch):
+        Dropped()
+        return net(batch["x"])[:, 0] ** 2
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(loss=loss, epochs=2000)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_loss_of_logits_and_labels_is_told_what_it_gets():
+    with pytest.raises(TypeError, match=r"called as loss\(net, batch\)"):
+        train(loss=optax.softmax_cross_entropy_with_integer_labels)
 
 
 def test_a_loss_of_ones_own_fits_a_plane():

@@ -68,6 +68,7 @@ def test_equals_sgd_on_the_same_batches(start, strategy, devices, batch_size):
             {name: name for name in "abd"},
         ),
         optax.contrib.schedule_free_sgd(0.1),
+        optax.MultiSteps(optax.sgd(0.1), 2),
     ],
 )
 def test_shards_run_any_elementwise_optimiser(optimizer):
@@ -95,7 +96,31 @@ def test_downpour_applies_every_push_once_on_every_shard():
     assert_close(moved.ravel(), -10 * X.sum(0).ravel())
 
 
-def test_a_replica_that_waits_holds_up_no_other():
+def test_a_replica_that_is_stuck_on_its_devices_holds_up_no_other():
+    reads, others_done, waited, stuck = [], threading.Event(), [], threading.Event()
+
+    def on_read(indices):
+        reads.append(indices)
+        if threading.current_thread().name == "replica 1":
+            stuck.wait(60)
+        if len(reads) == len(X):
+            others_done.set()
+
+    def wait():
+        stuck.set()
+        waited.append(others_done.wait(60))
+
+    def loss(net, batch):
+        if threading.current_thread().name == "replica 0":
+            jax.debug.callback(wait)
+        return net(batch["x"])[:, 0] ** 2
+
+    options = {"devices": 2, "batch_size": 1, "strategy": pt.Downpour(2)}
+    pt.train(MODEL, Watched(on_read), epochs=1, loss=loss, **options)
+    assert waited == [True]
+
+
+def test_a_replica_that_waits_for_data_holds_up_no_other():
     readers, others_done, waited = [], threading.Event(), []
 
     def on_read(_):
