@@ -36,6 +36,9 @@ class Placement:
     source: Node
     source_parts: Parts | None  # None where every device has the whole input
 
+    def __post_init__(self) -> None:
+        _ = self.buffer_size  # finds the halos now, so that tracing does no work for each site
+
     @property
     def devices(self) -> int:
         return len(self.parts.counts)

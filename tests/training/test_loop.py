@@ -133,10 +133,10 @@ def test_a_loss_of_ones_own_fits_a_plane():
         pt.sequential((2,), pt.Dense(1, name="plane")),
         {"x": x, "height": x @ [0.1, 0.2] + 0.3},
         loss=lambda net, batch: (net(batch["x"])[:, 0] - batch["height"]) ** 2,
-        optimizer=optax.sgd(0.3),
+        optimizer=optax.sgd(0.1),
         strategy=pt.Downpour(2),
         batch_size=16,
-        epochs=40,
+        epochs=150,
     )
     weights = run.network.get_weights()["plane"]
     np.testing.assert_allclose([*weights["kernel"][:, 0], *weights["bias"]], [0.1, 0.2, 0.3], 1e-2)

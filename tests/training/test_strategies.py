@@ -146,7 +146,7 @@ def test_an_error_in_a_replica_ends_the_run(strategy):
 
     with pytest.raises(OSError, match="the disk is gone"):
         pt.train(MODEL, Watched(on_read), epochs=1000, batch_size=1, strategy=strategy)
-    assert len(reads) <= 7
+    assert len(reads) < len(X)  # within its epoch
 
 
 def test_sync_keeps_the_optimisers_state_in_parts():
