@@ -8,6 +8,7 @@ import jax
 import partition as pt
 
 pt.use_cpu_devices(16)
+jax.devices()  # starts the back end, so that no command under test can change the count
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
