@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from partition.interop import from_flax, from_keras, to_flax
     from partition.planning import Hardware, Plan, plan
     from partition.runtime import Network, load, use_cpu_devices
-    from partition.training import Downpour, Sync, train
+    from partition.training import Downpour, Sandblaster, Sync, train
 
 __all__ = [
     "Activation",
@@ -61,6 +61,7 @@ __all__ = [
     "Network",
     "Plan",
     "Rescale",
+    "Sandblaster",
     "Sparse",
     "Sync",
     "Weight",

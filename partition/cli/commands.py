@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `plan` are quick."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 import partition as pt
-from partition.errors import TrainingError, UsageError, check_name, whole_number
+from partition.errors import TrainingError, UsageError, whole_number
 
 if TYPE_CHECKING:
     from partition.runtime import Network
@@ -117,11 +118,13 @@ def verify(
 def train(
     model: ModelName,
     data: Source,
-    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
-    strategy: Annotated[str, Option(help="sync or downpour.")] = "sync",
+    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run, or one to resume.")],
+    strategy: Annotated[str, Option(help="sync, downpour or sandblaster.")] = "sync",
     devices: Devices = None,
     replicas: Annotated[int, Option(help="Copies of the model that train together.")] = 1,
-    epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
+    epochs: Annotated[
+        int | None, Option(help="Passes over the data, or L-BFGS iterations.")
+    ] = None,
     batch_size: BatchSize = None,
     optimizer: Annotated[
         str | None, Option(help="adagrad (the default), adam, adamw, momentum, rmsprop or sgd.")
@@ -134,38 +137,75 @@ def train(
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
     hardware: HardwareName = None,
     backend: Annotated[str, Option(help="Where replicas run: threads.")] = "threads",
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from RUN's newest checkpoint, if it has one.")
+    ] = False,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="[default: each epoch, and every 10 minutes]")
+    ] = None,
+    all_reduce: Annotated[
+        str | None,
+        Option(help="sync: native (the default), ring, halving_doubling, shuffle or hierarchical."),
+    ] = None,
+    n_fetch: Annotated[int | None, Option(help="downpour: steps a fetch.  [default: 1]")] = None,
+    n_push: Annotated[int | None, Option(help="downpour: steps a push.  [default: 1]")] = None,
+    local_learning_rate: Annotated[
+        float | None, Option(help="downpour: of a replica's own copy.  [default: 0]")
+    ] = None,
+    warmup_steps: Annotated[
+        int | None, Option(help="downpour: steps that one replica takes alone.  [default: 0]")
+    ] = None,
+    max_staleness: Annotated[
+        int | None, Option(help="downpour: steps that a replica may be ahead.  [default: any]")
+    ] = None,
+    overlap: Annotated[
+        bool | None, Option(help="downpour: compute during fetches and pushes.  [default: overlap]")
+    ] = None,
+    history: Annotated[
+        int | None, Option(help="sandblaster: pairs of vectors to keep.  [default: 10]")
+    ] = None,
     own: OwnModel = None,
 ) -> None:
     """Train a model, and keep the run in a folder. A zoo model brings its own defaults."""
     _import_jax()
     from partition.cli.models import find_model, own_model
+    from partition.cli.strategies import choose_strategy, optimizer_and_epochs
     from partition.planning.planner import choose_plan
-    from partition.training.optimizers import named_optimizer
 
-    strategies: dict[str, Any] = {"sync": pt.Sync, "downpour": pt.Downpour}
-    check_name("--strategy", strategy, strategies)
-    whole_number("--replicas", replicas)
+    chosen_strategy = choose_strategy(
+        strategy,
+        whole_number("--replicas", replicas),
+        all_reduce=all_reduce,
+        n_fetch=n_fetch,
+        n_push=n_push,
+        local_learning_rate=local_learning_rate,
+        warmup_steps=warmup_steps,
+        max_staleness=max_staleness,
+        overlap=overlap,
+        history=history,
+    )
     # The user's file may start JAX, after which no CPU device can be added.
     pt.use_cpu_devices(replicas * whole_number("--devices", _or(devices, 1)))
     found, usual = find_model(model, own_model(own))
     chosen = choose_plan(found, devices, _or(batch_size, usual.get("batch_size")), hardware)
     pt.use_cpu_devices(replicas * chosen.devices)
-    if optimizer in (None, usual.get("optimizer")):
-        optimizer = usual.get("optimizer", "adagrad")
-        learning_rate = _or(learning_rate, usual.get("learning_rate"))
+    updates, usual_epochs = optimizer_and_epochs(chosen_strategy, optimizer, learning_rate, usual)
     summary = pt.train(
         chosen,
         data,
-        epochs=_or(epochs, usual.get("epochs", 10)),
+        epochs=_or(epochs, usual_epochs),
         loss=_or(loss, usual.get("loss", "cross_entropy")),
-        optimizer=named_optimizer(optimizer, learning_rate),
-        strategy=strategies[strategy](replicas),
+        optimizer=updates,
+        strategy=chosen_strategy,
         seed=seed,
         backend=backend,
         out=out,
+        resume=resume,
+        checkpoint_every=checkpoint_every,
     ).summary
     accuracy = summary["test_accuracy"]
     result = f"loss {summary['loss']:.4f}" if accuracy is None else f"test accuracy {accuracy:.2%}"
+    result = f"converged with {result}" if summary.get("ended") == "converged" else result
     print(f"{result} at step {summary['steps']:,}, on the {summary['kernel']} kernel")
     print(f"saved in {out}")
 
@@ -228,6 +268,25 @@ def evaluate(
         print(f"{half} accuracy {share:.2%} on {len(examples):,} examples")
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the report as a page.")] = None,
+) -> None:
+    """Draw loss, accuracy, throughput and staleness against time, for one run or several."""
+    from partition.formats import writing
+    from partition.report import runs_page, runs_view, show
+    from partition.storage import read_run
+
+    saved = [read_run(run) for run in runs]
+    if html and html.suffix.lower() not in (".html", ".htm") and html.exists():
+        raise UsageError(f"--html {html} would overwrite a file that is no page; name another")
+    show(runs_view(saved))
+    if html:
+        with writing(html) as file:
+            file.write(runs_page(saved).encode())
+
+
 def _or(given: Any, usual: Any) -> Any:
     return usual if given is None else given
 
@@ -251,6 +310,7 @@ def _load(run: Path, devices: int, own: str | None) -> "Network":
 
 
 def main() -> None:
+    logging.basicConfig(format="%(message)s")  # before Orbax sets a format of its own
     try:
         app(prog_name="partition")
     except (UsageError, OSError, TrainingError) as error:

@@ -1,8 +1,8 @@
 """Where examples come from, how they are checked, and the order in which they are used."""
 
-from partition.data.batches import Batch, Batches
+from partition.data.batches import Batch, Batches, Position
 from partition.data.examples import Examples
 from partition.data.labels import Labels
 from partition.data.sources import open_data, read_array
 
-__all__ = ["Batch", "Batches", "Examples", "Labels", "open_data", "read_array"]
+__all__ = ["Batch", "Batches", "Examples", "Labels", "Position", "open_data", "read_array"]

@@ -1,12 +1,19 @@
-"""The order of the examples. It depends on the seed and the step alone, whoever asks and when."""
+"""The order of the examples. It depends on the seed and the epoch alone, whoever asks and when."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from partition.data.examples import Examples
+
+
+class Position(NamedTuple):
+    """Where a batch begins. It counts examples, so that a run can go on with another batch size."""
+
+    step: int = 0
+    epoch: int = 0
+    start: int = 0  # the examples of this epoch that come before
 
 
 class Batch(NamedTuple):
@@ -18,24 +25,28 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    def __init__(self, examples: Examples, size: int, seed: int, *, pad: bool = True) -> None:
-        self._examples, self._size, self._pad = examples, size, pad
-        self._per_epoch = math.ceil(len(examples) / size)
+    """Without a `seed`, the examples keep their own order."""
+
+    def __init__(
+        self, examples: Examples, size: int, seed: int | None, *, pad: bool = True
+    ) -> None:
+        self._examples, self._size, self._seed, self._pad = examples, size, seed, pad
         self._order = lru_cache(maxsize=1)(
-            lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(examples))
+            lambda seed, epoch: np.random.default_rng([seed, epoch]).permutation(len(examples))
         )
 
-    def steps(self, epoch: int) -> range:
-        """The steps that use every example once. Epochs count from 0."""
-        return range(epoch * self._per_epoch, (epoch + 1) * self._per_epoch)
+    def ahead(self, first: Position, most: int | None = None) -> list[Position]:
+        """The batches from `first` to the end of its epoch, or the `most` that come first."""
+        starts = range(first.start, len(self._examples), self._size)[:most]
+        return [Position(first.step + i, first.epoch, start) for i, start in enumerate(starts)]
 
-    def __getitem__(self, step: int) -> Batch:
-        epoch, position = divmod(step, self._per_epoch)
-        # In ascending order, which files read fastest.
-        indices = np.sort(self._order(epoch)[position * self._size :][: self._size])
+    def __getitem__(self, at: Position) -> Batch:
+        indices = np.arange(at.start, min(at.start + self._size, len(self._examples)))
+        if self._seed is not None:  # in ascending order, which files read fastest
+            indices = np.sort(self._order(self._seed, at.epoch)[indices])
         arrays = self._examples[indices]
         if self._pad and len(indices) < self._size:
             # Real examples, since zeros could make a loss that is not finite.
             again = np.arange(self._size) % len(indices)
             arrays = {name: array[again] for name, array in arrays.items()}
-        return Batch(arrays, len(indices), step)
+        return Batch(arrays, len(indices), at.step)

@@ -1,13 +1,21 @@
-"""The page's charts of memory and of speed-up, as SVG."""
+"""The pages' charts, as SVG."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any
 
 from rich.filesize import decimal
 
-_COLOURS = "#3b6fb6", "#e08a2e", "#3f9a63", "#a65bb0", "#8a8f98"
+from partition.report.curves import Chart
+
+_COLOURS = "#3b6fb6", "#e08a2e", "#3f9a63", "#a65bb0", "#8a8f98", "#c0392b", "#22a7b8", "#8c6239"
 _WIDTH = 480
+_MOST_DOTS = 60
+
+
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
 
 
 def memory_chart(kinds: Mapping[str, int], capacity: int) -> str:
@@ -40,26 +48,23 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
         x, y = math.log(devices, most), (math.log2(speedup) - low) / (high - low)
         return round(left + x * (right - left), 1), round(bottom - y * (bottom - top), 1)
 
-    def line(points: list[tuple[float, float]], style: str) -> str:
-        return f'<polyline points="{" ".join(f"{x},{y}" for x, y in points)}" {style}/>'
-
     shapes = []
     for power in range(low, high + 1, math.ceil((high - low) / 7)):
         y = at(1, 2**power)[1]
-        shapes.append(line([(left, y), (right, y)], 'class="grid"'))
+        shapes.append(_line([(left, y), (right, y)], 'class="grid"'))
         shapes.append(_text(left - 6, y + 4, f"{2**power:,.5g}", "end"))
     for power in range(0, most.bit_length(), math.ceil(most.bit_length() / 8)):
         shapes.append(_text(at(2**power, 1)[0], bottom + 18, f"{2**power:,}", "middle"))
     shapes.append(_text((left + right) / 2, bottom + 36, "devices (dashed: ideal)", "middle"))
-    shapes.append(line([at(1, 1), at(most, most)], 'class="ideal"'))
+    shapes.append(_line([at(1, 1), at(most, most)], 'class="ideal"'))
     for i, name in reversed(list(enumerate(names))):
         ways = [(point["devices"], point[name]) for point in curve if point[name]]
         points = [at(devices, way["speedup"]) for devices, way in ways]
         wide = 'stroke-width="7" opacity=".45"' if name == "recommended" else 'stroke-width="2"'
         style = f'fill="none" stroke="{_COLOURS[i]}" {wide}'
         shapes += [
-            line(points, style),
-            line([(left + 140 * i, 10), (left + 140 * i + 18, 10)], style),
+            _line(points, style),
+            _line([(left + 140 * i, 10), (left + 140 * i + 18, 10)], style),
         ]
         shapes.append(_text(left + 140 * i + 24, 14, name.replace("_", " ")))
         for (x, y), (devices, way) in zip(points, ways, strict=True):
@@ -68,6 +73,37 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
             paint = f'fill="{fill}" stroke="{_COLOURS[i]}"'
             shapes.append(f'<circle cx="{x}" cy="{y}" r="3" {paint}>{tip}</circle>')
     return _svg("speedup", "Predicted speed-up against the number of devices", 332, shapes)
+
+
+def time_chart(name: str, chart: Chart, runs: Sequence[str]) -> str:
+    """The names of the `runs` are escaped already."""
+    left, right, top, bottom = 68, _WIDTH - 28, 10, 220
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        return round(left + x * (right - left), 1), round(bottom - y * (bottom - top), 1)
+
+    shapes = []
+    for tick, text in chart.y.ticks.items():
+        y = chart.y.share(tick)
+        shapes += [_line([at(0, y), at(1, y)], 'class="grid"')]
+        shapes += [_text(left - 6, at(0, y)[1] + 4, text, "end")]
+    for tick, text in chart.x.ticks.items():
+        x = chart.x.share(tick)
+        shapes += [_line([at(x, 0), at(x, 1)], 'class="grid"')]
+        shapes += [_text(at(x, 0)[0], bottom + 20, text, "middle")]
+    for number, (run, shares) in enumerate(zip(runs, chart.lines, strict=True)):
+        points = [at(*point) for point in shares]
+        dots = [
+            f'<circle cx="{x}" cy="{y}" r="1.5"/>' for x, y in points if len(points) <= _MOST_DOTS
+        ]
+        paint = f'fill="{colour(number)}" stroke="{colour(number)}" stroke-width="2"'
+        curve = _line(points, 'fill="none"')
+        shapes += [f"<g {paint}><title>{run}</title>{curve}{''.join(dots)}</g>"] * bool(points)
+    return _svg(name, f"{escape(chart.title)} against time", 246, shapes)
+
+
+def _line(points: list[tuple[float, float]], style: str) -> str:
+    return f'<polyline points="{" ".join(f"{x},{y}" for x, y in points)}" {style}/>'
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start") -> str:

@@ -47,26 +47,26 @@ def plan_page(plan: Plan) -> str:
         name: escape(getattr(words, name)(plan))
         for name in ("headline", "bottleneck", "traffic", "memory", "recommendation")
     }
-    return Template(_asset("page.html")).substitute(
+    return Template(asset("page.html")).substitute(
         **sentences,
-        style=_asset("page.css"),
-        script=_asset("page.js"),
+        style=asset("page.css"),
+        script=asset("page.js"),
         data=json.dumps(data, separators=(",", ":")),  # numbers and base64 only
         most=decimal(int(matrix.max())),
         last_device=plan.devices - 1,
         figures="\n".join(figures) or "<p>Every device has all of every layer's result.</p>",
-        layers=_table(words.layer_rows(plan)),
-        options=_table(words.option_rows(plan)),
+        layers=table(words.layer_rows(plan)),
+        options=table(words.option_rows(plan)),
         memory_chart=memory_chart(words.memory_kinds(plan), costs.capacity()),
         speedup_chart=speedup_chart(plan.advice()["curve"]),
     )
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return files("partition.report").joinpath(name).read_text("utf-8")
 
 
-def _table(rows: words.Rows) -> str:
+def table(rows: words.Rows) -> str:
     def row(tag: str, cells: list[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 

@@ -23,16 +23,16 @@ _WIDE = 10_000  # nothing is wrapped or cut
 def plan_view(plan: Plan) -> RenderableType:
     kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in words.memory_kinds(plan).items())
     lines = words.traffic(plan), words.memory(plan), f"  {kinds}", words.bottleneck(plan)
-    table = _table(words.layer_rows(plan), left=3)
-    return Group(Text(words.headline(plan)), "", table, "", *_map(plan), *map(Text, lines))
+    layers = table(words.layer_rows(plan), left=3)
+    return Group(Text(words.headline(plan)), "", layers, "", *_map(plan), *map(Text, lines))
 
 
 def advice_view(plan: Plan) -> RenderableType:
     return Group(
         Text(f"\nWays to use {words.count(plan.devices, 'device')}, with replicas in step:\n"),
-        _table(words.option_rows(plan)),
+        table(words.option_rows(plan)),
         Text("\nPredicted speed-up over one device:\n"),
-        _table(words.curve_rows(plan)),
+        table(words.curve_rows(plan)),
         Text(f"\n{words.recommendation(plan)}"),
     )
 
@@ -53,16 +53,16 @@ def _render(view: RenderableType, colour: bool) -> str:
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
-def _table(rows: words.Rows, left: int = 0) -> Table:
+def table(rows: words.Rows, left: int = 0) -> Table:
     """The first `left` columns, and those without a title, hold words."""
     columns = (
         Column(title, justify="right" if title and i >= left else "left")
         for i, title in enumerate(rows[0])
     )
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows[1:]:
-        table.add_row(*map(Text, row))
-    return table
+        made.add_row(*map(Text, row))
+    return made
 
 
 def _map(plan: Plan) -> list[RenderableType]:

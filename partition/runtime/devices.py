@@ -47,13 +47,14 @@ def independent_meshes(replicas: int, parts: int) -> list[Mesh]:
     """A mesh for each replica, such that no replica's programs wait for another's."""
     rows = list(device_grid(replicas, parts))
     if parts > 1 and rows[0][0].platform == "cpu":
-        rows[1:] = [_own_cpu_devices(replica, parts) for replica in range(1, replicas)]
+        rows[1:] = [own_cpu_devices(f"replica {number}", parts) for number in range(1, replicas)]
     return [Mesh(row, (PART,)) for row in rows]
 
 
 @cache
-def _own_cpu_devices(replica: int, count: int) -> np.ndarray:
-    """One CPU client runs programs of several devices one at a time, even on disjoint devices."""
+def own_cpu_devices(owner: str, count: int) -> np.ndarray:
+    """Devices whose programs wait for no other owner's. One CPU client runs a device's programs in
+    turn, and those of several devices one at a time, even on disjoint devices."""
     client: Any = xla_client.make_cpu_client(num_devices=count)
     return np.array(client.devices())
 

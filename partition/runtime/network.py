@@ -20,7 +20,7 @@ from partition.formats import PathLike
 from partition.kernels import choose_kernel
 from partition.planning import Plan
 from partition.runtime.devices import PART, along, check_mesh, device_grid
-from partition.runtime.program import Program
+from partition.runtime.program import Program, Summing
 from partition.storage import SavedNetwork, write_network
 
 
@@ -79,6 +79,7 @@ class Network(nnx.Module):
         self.dropout = nnx.RngStream(rngs.dropout(), tag="dropout") if drops else None
         self.deterministic = self.use_running_average = False  # the names that Flax switches
         self._frozen: tuple[str, ...] = ()  # layers that keep their running statistics in any mode
+        self._summing: Summing | None = None
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
@@ -111,7 +112,8 @@ class Network(nnx.Module):
     def _run(self, inputs: dict[str, Any], key: Any = None, measuring: tuple[str, ...] = ()) -> Any:
         weights, tables = _values(self.layers), _values(self.tables)
         inputs, key = jax.tree.map(self._put, (inputs, key))
-        outputs, statistics = self._program.run(weights, tables, inputs, key, measuring)
+        run = self._program.run
+        outputs, statistics = run(weights, tables, inputs, key, measuring, self._summing)
         for layer, values in statistics.items():
             for name, value in values.items():
                 self.layers[layer][name].set_value(value)

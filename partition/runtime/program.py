@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from partition.kernels import Kernel
 from partition.kernels.varying import vary_like
 from partition.planning import Plan
+from partition.runtime.buckets import one_for_each_replica, stacked
 from partition.runtime.devices import REPLICA, along
 from partition.runtime.exchange import fetch, make_whole
 from partition.runtime.initialise import initialise
@@ -20,6 +21,13 @@ from partition.runtime.tables import Recipe, Tables, recipes
 from partition.runtime.weights import Layout, Rows, layouts
 
 ByLayer = dict[str, dict[str, Array]]
+
+
+class Summing(NamedTuple):
+    """How the replicas' gradients are added up, and those of which layers."""
+
+    all_reduce: str
+    layers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class Program:
         whole = PartitionSpec()
         return jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=whole)(weights, tables)
 
-    @partial(jax.jit, static_argnums=(0, 5))
+    @partial(jax.jit, static_argnums=(0, 5, 6))
     def run(
         self,
         weights: ByLayer,
@@ -97,6 +105,7 @@ class Program:
         inputs: dict[str, Array],
         key: Array | None,
         measuring: tuple[str, ...],
+        summing: Summing | None = None,
     ) -> tuple[Any, ByLayer]:
         """The model's outputs for inputs `(batch, *shape)`, and the new running statistics.
 
@@ -116,13 +125,25 @@ class Program:
 
         split = along(self.mesh, REPLICA).spec
         running = {name: self.plan._graph.running[name] for name in measuring}
+        stacks = self._stacks(weights, summing) if summing and batch.replicas > 1 else {}
+        weight_specs = self.specs(weights), stacked(self.specs(stacks))
         outputs, statistics = jax.shard_map(
             partial(self._on_device, batch, measuring),
             mesh=self.mesh,
-            in_specs=(self.specs(weights), self.table_specs, split, PartitionSpec()),
+            in_specs=(*weight_specs, self.table_specs, split, PartitionSpec()),
             out_specs=(split, self.specs(running)),
-        )(weights, tables, jax.tree.map(enter, inputs), key)
+        )(weights, stacks, tables, jax.tree.map(enter, inputs), key)
         return jax.tree.map(leave, outputs), statistics
+
+    def _stacks(self, weights: ByLayer, summing: Summing) -> ByLayer:
+        running = self.plan._graph.running
+        chosen = {
+            layer: {k: w for k, w in weights[layer].items() if k not in running.get(layer, ())}
+            for layer in summing.layers
+        }
+        specs = self.specs(chosen)
+        in_order = {layer: specs[layer] for layer in summing.layers}
+        return one_for_each_replica(chosen, in_order, self.plan, self.mesh, summing.all_reduce)
 
     def _lay_out(self, x: Array, axis: str | None) -> Array:
         """On a mesh with explicit axes, JAX moves nothing unless it is told to."""
@@ -133,12 +154,17 @@ class Program:
         batch: BatchShare,
         measuring: tuple[str, ...],
         weights: ByLayer,
+        stacks: ByLayer,
         tables: Tables,
         inputs: dict[str, Array],
         key: Array | None,
     ) -> tuple[Any, ByLayer]:
         graph, places = self.plan._graph, self.plan._placements
         values = {name: x.astype(jnp.float32) for name, x in inputs.items()}
+        weights = {
+            layer: own | {name: stack[0] for name, stack in stacks.get(layer, {}).items()}
+            for layer, own in weights.items()
+        }
         # Each gradient is summed over the devices here, once and at the weight's own size.
         weights = {
             layer: {

@@ -1,65 +1,189 @@
-"""A run's folder: its plan, its metrics, its newest network and, at the end, its summary."""
+"""A run's folder: its plan, metrics, checkpoints, newest network and, at the end, its summary."""
 
+import fcntl
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from partition.errors import OccupiedError
+from partition.errors import MissingError, OccupiedError, UsageError
 from partition.formats import (
     METRICS_FILE,
     NETWORK_FILE,
     PLAN_FILE,
     SUMMARY_FILE,
     Format,
-    check_not_finished,
+    reading,
     writing,
 )
 from partition.planning import Plan
+from partition.storage.checkpoints import Checkpoint, Checkpoints
 from partition.storage.networks import write_network
 
 RUN_FORMAT = Format("run", 1)
 
+Line = dict[str, Any]  # of the metrics
+
+_NEEDED = "epoch", "step", "loss", "seconds"
+# The keys that training writes. Any other was logged by the user.
+OWN_METRICS = (
+    *_NEEDED,
+    *("examples", "examples_per_second", "test_accuracy"),
+    *("staleness", "worst_staleness", "rejected"),
+)
+
 
 class RunFolder:
-    """Claims a folder on entry. A run that fails in its first epoch frees it again."""
+    """Locks a folder on entry, and changes nothing in it before `begin`.
 
-    def __init__(self, path: Path, plan: Plan) -> None:
-        self._path, self._plan = path, plan
-        check_not_finished(path)
+    The lock is on the metrics file, and ends with the process, however that ends. A run that fails
+    before it has saved anything leaves the folder as it found it.
+    """
+
+    def __init__(self, path: Path, plan: Plan, resume: bool) -> None:
+        self.path, self._plan, self._resume = path, plan, resume
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._made: list[str] = []
         if path.is_file():
             raise OccupiedError(f"{path} is a file, and a run needs a folder; name another")
-        for name in (NETWORK_FILE, METRICS_FILE):
-            if (path / name).exists():
-                raise OccupiedError(
-                    f"{path} holds the {name} of other work, perhaps of an unfinished run; name "
-                    "another folder, or remove this one"
-                )
-        self._had_plan = (path / PLAN_FILE).exists()
-        if self._had_plan and Plan.load(path / PLAN_FILE, plan.model) != plan:
-            raise OccupiedError(f"{path / PLAN_FILE} is another plan; name another folder")
+        if self._has(METRICS_FILE):
+            self._lock(os.O_RDONLY).close()
+        self._check()
 
     def __enter__(self) -> Self:
-        self._path.mkdir(parents=True, exist_ok=True)
-        (self._path / METRICS_FILE).touch(exist_ok=False)  # of two runs that race here, one fails
-        self._plan.save(self._path / PLAN_FILE)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._made = [name for name in (METRICS_FILE, PLAN_FILE) if not self._has(name)]
+        # Of two new runs that race here, one fails.
+        self._locked = self._lock(os.O_RDWR | os.O_CREAT | (0 if self._resume else os.O_EXCL))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not (self._path / NETWORK_FILE).exists():
-            (self._path / METRICS_FILE).unlink(missing_ok=True)
-            if not self._had_plan:
-                (self._path / PLAN_FILE).unlink(missing_ok=True)
+        if not (self._has(NETWORK_FILE) or self.checkpoints.paths()):
+            for name in self._made:
+                (self.path / name).unlink(missing_ok=True)
+        fcntl.flock(self._locked, fcntl.LOCK_UN)  # a forked process may have the file open too
+        self._locked.close()
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        return self.checkpoints.newest() if self._resume else None
+
+    def summary(self) -> dict[str, Any] | None:
+        return _read_summary(self.path)
+
+    def begin(self, history: Sequence[Line]) -> None:
+        """The run goes on after `history`. Later lines are of work that was lost."""
+        for stale in (SUMMARY_FILE, f".{NETWORK_FILE}.*", f".{PLAN_FILE}.*", f".{SUMMARY_FILE}.*"):
+            for path in self.path.glob(stale):
+                path.unlink()
+        self._plan.save(self.path / PLAN_FILE)
+        with (self.path / METRICS_FILE).open("r+b") as file:  # in place, as it holds the lock
+            file.write(b"".join(map(_encode, history)))
+            file.truncate()
 
     def save(self, weights: Callable[[str], dict[str, np.ndarray]]) -> None:
-        write_network(self._path, self._plan.model, self._plan.batch_size, weights)
+        write_network(self.path, self._plan.model, self._plan.batch_size, weights)
 
-    def log(self, line: dict[str, Any]) -> None:
-        with (self._path / METRICS_FILE).open("a") as file:
-            file.write(json.dumps(line) + "\n")
+    def log(self, line: Line, instead_of: Line | None = None) -> None:
+        """Adds a line, or replaces the last."""
+        with (self.path / METRICS_FILE).open("r+b") as file:
+            old = b"" if instead_of is None else _encode(instead_of)
+            start = file.seek(max(file.seek(0, os.SEEK_END) - len(old), 0))
+            if file.read() != old:
+                raise OccupiedError(f"{self.path} has gone on since this run; log to the newer one")
+            file.seek(start)
+            file.write(_encode(line))
+            file.truncate()
 
     def finish(self, summary: dict[str, Any]) -> None:
-        with writing(self._path / SUMMARY_FILE) as file:
+        with writing(self.path / SUMMARY_FILE) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def _has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def _lock(self, flags: int) -> Any:
+        file = os.fdopen(os.open(self.path / METRICS_FILE, flags, 0o666), "rb")
+        try:
+            kind = fcntl.LOCK_SH if flags == os.O_RDONLY else fcntl.LOCK_EX
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise OccupiedError(
+                f"{self.path} is in use by a run that is still going; let that end, or name "
+                "another folder"
+            ) from None
+        return file
+
+    def _check(self) -> None:
+        path, resumable = self.path, bool(self.checkpoints.paths())
+        if self._resume and resumable:
+            return  # the checkpoint knows its model
+        other = "name another folder"
+        if resumable:
+            other += ", or go on with it by resume=True (--resume)"
+        if self._has(SUMMARY_FILE):
+            lacks = " and has no checkpoint to resume from" * self._resume
+            raise OccupiedError(
+                f"{path} holds a finished run, which is never overwritten{lacks}; {other}"
+            )
+        if resumable:
+            raise OccupiedError(f"{path} holds an unfinished run; {other}")
+        # What a run leaves if it is killed before its first checkpoint.
+        restarts = self._resume and self._has(METRICS_FILE)
+        restarts &= self._has(PLAN_FILE) or not self._has(NETWORK_FILE)
+        for name in () if restarts else (NETWORK_FILE, METRICS_FILE):
+            if self._has(name):
+                raise OccupiedError(
+                    f"{path} holds the {name} of other work, perhaps of an unfinished run; "
+                    f"{other}, or remove this one"
+                )
+        if self._has(PLAN_FILE):
+            same = Plan.load(path / PLAN_FILE, self._plan.model) == self._plan
+            if not (same or restarts):
+                raise OccupiedError(f"{path / PLAN_FILE} is another plan; {other}")
+
+
+class SavedRun(NamedTuple):
+    path: Path
+    history: list[Line]
+    summary: dict[str, Any] | None  # None if it is unfinished
+
+
+def read_run(path: Path) -> SavedRun:
+    """The run may still be going."""
+    metrics, history = path / METRICS_FILE, []
+    if not metrics.exists():
+        raise MissingError(f"{path} holds no {METRICS_FILE}; give the folder of a run")
+    with reading(metrics, "a run's metrics"):
+        lines = metrics.read_text("utf-8-sig").split("\n")
+    for number, text in enumerate(lines, 1):
+        try:
+            line = json.loads(text)
+        except ValueError:
+            line = None
+        if isinstance(line, dict) and all(is_number(line.get(key)) for key in _NEEDED):
+            history.append(line)
+        elif text.strip() and number < len(lines):  # the last may be half written
+            raise UsageError(
+                f"{metrics}, line {number}: {text[:60]!r} is not a JSON object with the numbers "
+                f"{', '.join(_NEEDED)}; mend or remove that line"
+            )
+    return SavedRun(path, history, _read_summary(path))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < float("inf")
+
+
+def _read_summary(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / SUMMARY_FILE).exists():
+        return None
+    with reading(path, "a run's summary"):
+        return RUN_FORMAT.parse(path.read_bytes(), path)
+
+
+def _encode(line: Line) -> bytes:
+    return json.dumps(line).encode() + b"\n"

@@ -2,6 +2,7 @@
 
 from partition.training.downpour import Downpour
 from partition.training.loop import train
+from partition.training.sandblaster import Sandblaster
 from partition.training.sync import Sync
 
-__all__ = ["Downpour", "Sync", "train"]
+__all__ = ["Downpour", "Sandblaster", "Sync", "train"]

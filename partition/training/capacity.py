@@ -15,26 +15,29 @@ from partition.planning import Hardware, Plan
 from partition.planning.fitting import devices_to_fit
 from partition.planning.memory import memory
 from partition.training.downpour import Downpour
+from partition.training.lbfgs import WORKING_VECTORS
+from partition.training.sandblaster import Sandblaster
+from partition.training.strategies import Strategy
 from partition.training.sync import Sync
 
 
 def check_capacity(
     plan: Plan,
-    strategy: Sync | Downpour,
-    optimizer: optax.GradientTransformation,
+    strategy: Strategy,
+    optimizer: optax.GradientTransformation | None,
     frozen: Collection[str],
 ) -> None:
     """Against the hardware that the plan was made for, and against the devices that are here.
 
     The "cpu" preset stands for whatever is here, unless its memory was changed; then that decides.
     """
-    slots, replicas = _state_per_weight(plan, optimizer, frozen), strategy.replicas
-    on_cpu = jax.default_backend() == "cpu"
+    slots = 0 if optimizer is None else _state_per_weight(plan, optimizer, frozen)
+    replicas, on_cpu = strategy.replicas, jax.default_backend() == "cpu"
     in_step = isinstance(strategy, Sync)
-    if not in_step:
-        # The run's network keeps a copy of the weights. So does an update, which like the one state
-        # of all replicas is in the host's memory.
-        slots = (slots + 2) / replicas if on_cpu else 1
+    if not isinstance(strategy, Sync):
+        # The shards are in the host's memory, and the run's network keeps a copy of the weights.
+        in_shards, in_replica = _copies(strategy)
+        slots = in_replica + ((slots + in_shards + 1) / replicas if on_cpu else 1)
 
     def needed(plan: Plan) -> int:
         graph, places = plan._graph, plan._placements
@@ -72,10 +75,25 @@ def check_capacity(
         raise refuse(limit, here)
 
 
+def _copies(strategy: Downpour | Sandblaster) -> tuple[int, int]:
+    """Further arrays of the weights' size: on the shards, and in each replica."""
+    if isinstance(strategy, Sandblaster):
+        return 2 * (strategy.history + 1) + WORKING_VECTORS, 1
+    # An update makes new weights. A push under way, a sum and a local step keep a copy each.
+    return 1, strategy.overlap + (strategy.n_push > 1) + (strategy.local_learning_rate > 0)
+
+
+def has_room_for_a_copy(size: int) -> bool:
+    """Of a run's arrays, of which training itself may hold several times as much."""
+    return 8 * size <= _host_memory()
+
+
 def device_memory() -> int:
     """An accelerator's, or the machine's, which its CPU devices share."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or _host_memory()
+
+
+def _host_memory() -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container = Path("/sys/fs/cgroup/memory.max")
     allowed = container.read_text().strip() if container.exists() else "max"

@@ -1,26 +1,82 @@
-"""Keeps Ctrl-C from getting lost.
+"""Ctrl-C and SIGTERM: they wait for a checkpoint, and are never lost."""
 
-JAX has a callback in the garbage collector. Python only prints a KeyboardInterrupt that is raised
-there, and carries on.
-"""
-
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn, Self
+
+STEP_SECONDS = 120.0  # after a signal, a run that takes longer to halt ends with no new checkpoint
+
+
+class Interrupts:
+    """While `deferring`, a signal only sets `pending`. A second Ctrl-C acts at once.
+
+    Signals that are ignored stay so, and a run outside the main thread gets none.
+    """
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted and threading.current_thread() is threading.main_thread()
+        self._previous: dict[int, Any] = {}
+        self._timer, self._overdue = threading.Timer(STEP_SECONDS, self._give_up), False
+        self.deferring = False
+        self.pending: int | None = None
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM) if self._wanted else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._timer.cancel()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if self.pending and kind is None:
+            self.deliver(self.pending)
+
+    def halted(self) -> None:
+        """The run has halted, and saving may take as long as it needs."""
+        self._timer.cancel()
+
+    def deliver(self, number: int) -> NoReturn:
+        """As an exception, so that the caller's clean-up runs. A handler of theirs comes first."""
+        if callable(handler := self._previous[number]):
+            handler(number, None)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _handle(self, number: int, _: object) -> None:
+        if not self.deferring or self._overdue or (self.pending and number == signal.SIGINT):
+            self.deliver(number)
+        if not self.pending:  # schedulers may send SIGTERM more than once
+            self.pending = number
+            self._timer.start()
+            if (
+                number == signal.SIGINT
+            ):  # not through a stream, which may be in the midst of a write
+                os.write(2, b"\nsaving a checkpoint; press Ctrl-C again to quit without it\n")
+
+    def _give_up(self) -> None:
+        self._overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, self.pending or signal.SIGINT)
 
 
 @contextmanager
 def repeating_lost_interrupts() -> Iterator[None]:
+    """JAX has a callback in the garbage collector. Python only prints an exception that a signal
+    raises there, and carries on."""
     previous = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
-        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+        error = unraisable.exc_value
+        terminated = isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM
+        if not (terminated or isinstance(error, KeyboardInterrupt)):
             return previous(unraisable)
         # A moment later, since an exception in this hook would be dropped too.
-        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        number = signal.SIGTERM if terminated else signal.SIGINT
+        threading.Timer(0.05, signal.raise_signal, [number]).start()
 
     sys.unraisablehook = hook
     try:

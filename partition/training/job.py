@@ -1,22 +1,34 @@
 """What a strategy is given, and what it must give back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from partition.data import Batches, Examples
+from partition.data import Batches, Examples, Position
 from partition.dsl.inputs import Weights
 from partition.planning import Plan
 from partition.runtime import Network
 from partition.runtime.program import ByLayer
+from partition.storage import LazyArrays
 from partition.training.losses import Loss
 
-# Called in the caller's thread after each step, with its mean loss and its number of examples.
-OnStep = Callable[[float, int], None]
+
+class Outcome(NamedTuple):
+    """Of one step."""
+
+    loss: float | None  # the mean, or None if the step was rejected
+    examples: int  # that it used up of its epoch
+    passes: int = 1  # that it made over them
+    staleness: int | None = None  # in updates of a shard
+
+
+OnStep = Callable[[Outcome], None]  # called in the caller's thread
+Halted = Callable[[], bool]
 
 
 class Leaves(NamedTuple):
@@ -32,7 +44,7 @@ class Job:
     plan: Plan
     examples: Examples
     loss: Loss
-    optimizer: optax.GradientTransformation
+    optimizer: optax.GradientTransformation | None
     seed: int
     weights: Weights = field(default_factory=dict)  # to start from
     frozen: tuple[str, ...] = ()  # the layers that may not change
@@ -44,11 +56,11 @@ class Job:
         network.eval()
         return network
 
-    def batches(self, size: int) -> Batches:
+    def batches(self, size: int, shuffle: bool = True) -> Batches:
         # A loss calls the network on whatever it likes, so the network cannot know which rows are
         # padding. Where they would enter a statistic, the last batch is compiled at its own size.
         measured = self.plan._graph.running.keys() - self.frozen
-        return Batches(self.examples, size, self.seed, pad=not measured)
+        return Batches(self.examples, size, self.seed if shuffle else None, pad=not measured)
 
     def leaves(self, network: Network) -> Leaves:
         leaves = Leaves({}, {}, {})
@@ -61,8 +73,24 @@ class Job:
 
 
 class Trainer(Protocol):
-    """A strategy at work. Between epochs nothing runs, and `network` has the newest weights."""
+    """A strategy at work. Between calls of `advance`, `network` has the newest weights."""
 
     network: Network
 
-    def run_epoch(self, epoch: int, on_step: OnStep) -> None: ...
+    @property
+    def converged(self) -> bool: ...
+
+    @property
+    def failed_replicas(self) -> int: ...
+
+    def advance(self, first: Position, most: int | None, on_step: OnStep, halted: Halted) -> None:
+        """Takes the steps from `first` on: to the end of the epoch, or `most` of them, or until it
+        is `halted`. It leaves none out."""
+
+    def adopt(self, changed: bool) -> None:
+        """The network was in other hands, which may keep its arrays and may have `changed` some."""
+
+    def state(self) -> LazyArrays:
+        """What it needs to go on, besides the weights, in shapes that do not depend on the plan."""
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None: ...

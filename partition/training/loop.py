@@ -1,11 +1,9 @@
-"""The training loop: checks the arguments, lets a strategy run each epoch, and keeps the record."""
+"""`train`: checks its arguments, opens the data and the run's folder, and starts the strategy."""
 
 import logging
-import math
-import time
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +13,25 @@ import optax
 from partition.data import Examples, Labels, open_data
 from partition.dsl import BatchNorm, Model
 from partition.dsl.inputs import check_weights
-from partition.errors import TrainingError, UsageError, check_name, whole_number
+from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike
 from partition.planning import Plan
 from partition.planning.planner import choose_plan
 from partition.runtime import Network
-from partition.runtime.devices import to_parts
-from partition.storage import RUN_FORMAT, RunFolder
-from partition.training.accuracy import accuracy, has_classes
+from partition.storage import RunFolder
+from partition.training.accuracy import has_classes
 from partition.training.capacity import check_capacity
-from partition.training.downpour import Downpour
+from partition.training.epochs import Course, Epochs
 from partition.training.interrupts import repeating_lost_interrupts
-from partition.training.job import Job, Trainer
+from partition.training.job import Job
 from partition.training.losses import Loss, choose_loss
 from partition.training.optimizers import named_optimizer
-from partition.training.progress import Display
+from partition.training.run import Run
+from partition.training.sandblaster import Sandblaster
+from partition.training.saving import check_same_run, load_into
+from partition.training.server import Threads
+from partition.training.strategies import Strategy
 from partition.training.sync import Sync
-
-
-@dataclass
-class Run:
-    """The result of `train`. `history` and `summary` are what the run's folder holds."""
-
-    network: Network = field(repr=False)
-    epoch: int = 0
-    step: int = 0
-    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    summary: dict[str, Any] = field(default_factory=dict)
 
 
 @repeating_lost_interrupts()
@@ -52,15 +42,18 @@ def train(
     epochs: int,
     loss: str | Loss = "cross_entropy",
     optimizer: optax.GradientTransformation | None = None,
-    strategy: Sync | Downpour = Sync(),  # noqa: B008 (it is immutable)
+    strategy: Strategy = Sync(),  # noqa: B008 (it is immutable)
     devices: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     weights: Mapping[str, Mapping[str, Any]] | None = None,
     trainable: str | Collection[str] | None = None,
     test_data: Any = None,
+    on_epoch: Callable[[Run], object] | None = None,
     backend: str = "threads",
     out: PathLike | None = None,
+    resume: bool = False,
+    checkpoint_every: int | None = None,
 ) -> Run:
     """Trains a model, and returns the run with its `network`.
 
@@ -68,7 +61,11 @@ def train(
     "digits", `(x, y)`, a dict of arrays, or an object with `len(data)` and `data[indices] -> dict`.
     `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
     Adagrad. `weights` starts some or all layers from given values, and `trainable` names the layers
-    that may change. With `out`, the run is kept in that folder, which `pt.load` opens.
+    that may change. `on_epoch(run)` is called after each epoch.
+
+    With `out`, the run is kept in that folder, which `pt.load` opens. It gets a checkpoint after
+    each epoch, or else every `checkpoint_every` steps, and on Ctrl-C or SIGTERM. `resume` goes on
+    from the newest, on any devices, or starts afresh if there is none.
     """
     if isinstance(model_or_plan, Network):
         raise UsageError(
@@ -79,54 +76,58 @@ def train(
     epochs = whole_number("epochs", epochs)
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
     check_name("backend", backend, ["threads"])
-    if not isinstance(strategy, Sync | Downpour):
+    if not isinstance(strategy, Strategy):
         raise UsageError(
-            f"strategy is {strategy!r}; give pt.Sync(replicas) or pt.Downpour(replicas)"
+            f"strategy is {strategy!r}; give pt.Sync(replicas), pt.Downpour(replicas) or "
+            "pt.Sandblaster(replicas)"
         )
+    if not (on_epoch is None or callable(on_epoch)):
+        raise UsageError(f"on_epoch is {on_epoch!r}; give a function that takes the run")
+    checkpoint_every = _check_saving(out, resume, checkpoint_every)
+    optimizer = _choose_optimizer(optimizer, strategy)
+    frozen = _frozen(plan.model, trainable)
+    start = {} if weights is None else check_weights("weights", plan._graph, weights)
+    loss, labels = choose_loss(loss, plan.model)
+    check_capacity(plan, strategy, optimizer, frozen)
+    folder = None if out is None else RunFolder(Path(out), plan, resume)
+    examples, test = _open(plan.model, data, test_data, labels)
+    job = Job(plan, examples, loss, optimizer, seed, start, frozen)
+    facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
+    facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
+    course = Course(epochs, test, on_epoch, checkpoint_every, facts)
+
+    with folder or nullcontext(), closing(Threads(strategy.replicas, plan.devices)) as threads:
+        if checkpoint := folder and folder.last_checkpoint():
+            check_same_run(checkpoint, job)
+        trainer, progress = strategy._start(job, threads), checkpoint.record if checkpoint else {}
+        if checkpoint:
+            load_into(trainer, checkpoint)
+        del checkpoint  # with the arrays that it has read
+        run = Epochs(job, trainer, course, folder, progress).go()
+    _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
+    return run
+
+
+def _check_saving(out: PathLike | None, resume: Any, every: Any) -> int | None:
+    if not isinstance(resume, bool):
+        raise UsageError(f"resume is {resume!r}; give True or False, and the run's folder as out")
+    if out is None and (resume or every is not None):
+        given = "resume" if resume else "checkpoint_every"
+        raise UsageError(f"{given} needs the run's folder; give it as out")
+    return None if every is None else whole_number("checkpoint_every", every)
+
+
+def _choose_optimizer(optimizer: Any, strategy: Strategy) -> optax.GradientTransformation | None:
+    if isinstance(strategy, Sandblaster):
+        if optimizer is not None:
+            raise UsageError("Sandblaster takes no optimizer, since it runs L-BFGS; leave that out")
+        return None
     optimizer = named_optimizer() if optimizer is None else optimizer
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UsageError(
             f"optimizer is {optimizer!r}; give one from Optax, such as optax.adam(1e-3)"
         )
-    frozen = _frozen(plan.model, trainable)
-    start = {} if weights is None else check_weights("weights", plan._graph, weights)
-    loss, labels = choose_loss(loss, plan.model)
-    check_capacity(plan, strategy, optimizer, frozen)
-    folder = None if out is None else RunFolder(Path(out), plan)
-    examples, test = _open(plan.model, data, test_data, labels)
-
-    with folder or nullcontext(), Display(epochs, len(examples)) as display:
-        trainer = strategy._start(Job(plan, examples, loss, optimizer, seed, start, frozen))
-        run = Run(trainer.network)
-        while run.epoch < epochs:
-            line = _run_epoch(run, trainer, display)
-            if folder:  # first, so that a fault in the test data loses nothing
-                folder.save(run.network._get_layer)
-            line["test_accuracy"] = None if test is None else accuracy(run.network, test)
-            run.history.append(line)
-            if folder:
-                folder.log(line)
-            display.end_epoch(line)
-        _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
-        run.summary = RUN_FORMAT.stamp(
-            {
-                "strategy": type(strategy).__name__.lower(),
-                "replicas": strategy.replicas,
-                "devices": plan.devices,
-                "batch_size": plan.batch_size,
-                "seed": seed,
-                "kernel": run.network._program.kernel.name,
-                "epochs": run.epoch,
-                "steps": run.step,
-                "loss": line["loss"],
-                "test_accuracy": line["test_accuracy"],
-                "seconds": line["seconds"],
-                "examples_per_second": epochs * len(examples) / line["seconds"],
-            }
-        )
-        if folder:
-            folder.finish(run.summary)
-    return run
+    return optimizer
 
 
 def _frozen(model: Model, trainable: Any) -> tuple[str, ...]:
@@ -183,35 +184,3 @@ def _open(
         "The test data is not used: its 'y' is not class numbers, so it gives no accuracy."
     )
     return examples, None
-
-
-def _run_epoch(run: Run, trainer: Trainer, display: Display) -> dict[str, Any]:
-    total, seen, started = 0.0, 0, time.perf_counter()
-
-    def diverged(what: str) -> TrainingError:
-        fix = "lower the learning rate, or scale the input with pt.Rescale"
-        return TrainingError(f"{what} at step {run.step}; {fix}")
-
-    def on_step(loss: float, examples: int) -> None:
-        nonlocal total, seen
-        run.step += 1
-        if not math.isfinite(loss):
-            raise diverged(f"the loss is {loss}")
-        total, seen = total + loss * examples, seen + examples
-        display.advance(run.epoch + 1, examples, total / seen)
-
-    trainer.run_epoch(run.epoch, on_step)
-    seconds = time.perf_counter() - started
-    # No loss has seen the last update, and bad weights must not replace the saved ones.
-    for layer, variables in run.network.layers.items():
-        parts = (part for variable in variables.values() for part in to_parts(variable.get_value()))
-        if not all(np.isfinite(part).all() for part in parts):
-            raise diverged(f"the weights of layer {layer!r} are not finite")
-    run.epoch += 1
-    return {
-        "epoch": run.epoch,
-        "step": run.step,
-        "loss": total / seen,
-        "seconds": seconds + (run.history[-1]["seconds"] if run.history else 0),
-        "examples_per_second": seen / seconds,
-    }

@@ -12,17 +12,24 @@ from partition.data import Batch
 from partition.errors import UsageError
 from partition.runtime import Network
 from partition.runtime.network import Table
-from partition.runtime.program import ByLayer
+from partition.runtime.program import ByLayer, Summing
 from partition.training.job import Job, Leaves
 
 
 class Objective:
-    def __init__(self, job: Job, network: Network) -> None:
+    def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
         self._job, self._drops = job, network.dropout is not None
         self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
+        trained = (layer for layer in network._program.layouts if layer not in job.frozen)
+        self._summing = Summing(all_reduce, tuple(trained)) if all_reduce else None
 
-    def gradient(self, leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:
-        """The mean loss of the batch's real examples, its gradient, and the new statistics."""
+    def gradient(
+        self, leaves: Leaves, tables: Any, batch: Batch, examples: int | None = None
+    ) -> tuple[Array, ByLayer, ByLayer]:
+        """The mean loss of the batch's real examples, its gradient, and the new statistics.
+
+        With `examples`, it is the batch's share of the mean over that many.
+        """
 
         def mean_loss(trained: ByLayer) -> tuple[Array, ByLayer]:
             network = self._network(leaves._replace(trained=trained), tables, batch.step)
@@ -41,7 +48,8 @@ class Objective:
                     f"example, {(size,)}"
                 )
             total = jnp.where(jnp.arange(size) < batch.real, losses, 0).sum()
-            return total / jnp.asarray(batch.real, total.dtype), self._job.leaves(network).running
+            count = jnp.asarray(examples or batch.real, total.dtype)
+            return total / count, self._job.leaves(network).running
 
         (loss, running), gradient = jax.value_and_grad(mean_loss, has_aux=True)(leaves.trained)
         return loss, gradient, running
@@ -55,7 +63,7 @@ class Objective:
             stream = nnx.RngStream(jax.random.fold_in(key, 2**31), tag="dropout")
             states.append({"dropout": nnx.to_pure_dict(nnx.state(stream))})
         network: Network = nnx.merge(self._structure, tables, *states)
-        network.train(_frozen=self._job.frozen)
+        network.train(_frozen=self._job.frozen, _summing=self._summing)
         return network
 
 

@@ -5,11 +5,15 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from partition.storage.runs import OWN_METRICS
+
 
 class Display:
-    def __init__(self, epochs: int, examples: int) -> None:
-        self._epochs, self._ended = epochs, 0
-        console = Console(stderr=True, markup=False, highlight=False)
+    def __init__(self, epochs: int, examples: int, ended: int, done: int) -> None:
+        """A run that is resumed has `ended` some epochs, and is `done` with some examples."""
+        self._epochs, self._ended, self._resumed = epochs, ended, done > 0
+        self.saved_step: int | None = None
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
@@ -23,17 +27,24 @@ class Display:
             speed_estimate_period=10,
             disable=not (console.is_terminal or console.is_jupyter),
         )
-        self._task = self._bar.add_task("compiling", total=epochs * examples, state="")
+        self._task = self._bar.add_task(
+            "compiling", total=epochs * examples, completed=done, state=""
+        )
 
     def __enter__(self) -> Self:
+        if self._resumed:
+            self._bar.console.print(f"resuming after {self._ended} of {self._epochs} epochs")
         self._bar.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        if kind is KeyboardInterrupt:
-            self._bar.console.print(f"interrupted after {self._ended} of {self._epochs} epochs")
+        if kind is KeyboardInterrupt or self.saved_step is not None:
+            text = f"interrupted after {self._ended} of {self._epochs} epochs"
+            if self.saved_step is not None:
+                text += f"; resume=True (--resume) goes on from step {self.saved_step:,}"
+            self._bar.console.print(text, soft_wrap=True)
 
     def advance(self, epoch: int, examples: int, loss: float) -> None:
         speed = self._bar.tasks[0].speed
@@ -45,9 +56,14 @@ class Display:
         text = f"{self._name(line['epoch'])}  loss {line['loss']:.4f}"
         if line["test_accuracy"] is not None:
             text += f"  test accuracy {line['test_accuracy']:.2%}"
-        self._bar.console.print(
-            f"{text}  {line['examples_per_second']:,.0f} examples/s", soft_wrap=True
-        )
+        text += f"  {line['examples_per_second']:,.0f} examples/s"
+        if line.get("staleness"):
+            text += f"  staleness {line['staleness']:.1f}"
+        if line.get("rejected"):
+            text += f"  {line['rejected']:,} rejected as not finite"
+        logged = {k: v for k, v in line.items() if k not in OWN_METRICS and v is not None}
+        text += "".join(f"  {name} {value:.4g}" for name, value in logged.items())
+        self._bar.console.print(text, soft_wrap=True)
 
     def _name(self, epoch: int) -> str:
         return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -112,6 +113,13 @@ def test_a_users_file_with_its_own_function(partition, tmp_path):
         ("train fashion --data digits --out run", "has shape (1437, 8, 8), but the model takes"),
         ("train digits --data digits --out fine.py", "fine.py is a file"),
         ("train digits --data digits --out run --strategy async", "'async' is unknown"),
+        (
+            "train digits --data digits --out run --n-push 2",
+            "--n-push is an option of --strategy d",
+        ),
+        ("train digits --data digits --out run --no-overlap", "--no-overlap is an option of"),
+        ("train digits --data digits --out run --strategy sandblaster --optimizer sgd", "takes no"),
+        ("report nowhere", "nowhere holds no metrics.jsonl"),
         ("train digits --data digits --out run --optimizer adan", "did you mean 'adam'"),
         ("train digits --data digits --out run --learning-rate 0", "learning rate is 0.0"),
         ("train digits --data digits --out run --devices 5000", "the limit is 256"),
@@ -131,9 +139,13 @@ def test_a_mistake_gives_one_message(partition, tmp_path, line, message):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("strategy", [DOWNPOUR, ["--devices", "2"]])
-def test_ctrl_c_ends_the_run_and_keeps_its_last_epoch(tmp_path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "number"),
+    [(DOWNPOUR, signal.SIGINT), (["--devices", "2"], signal.SIGINT), (DOWNPOUR, signal.SIGTERM)],
+)
+def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path, partition, strategy, number):
     arguments = ["train", "digits", "--data", "digits", "--out", tmp_path, "--epochs", "99999"]
+    arguments += ["--resume", "--checkpoint-every", "9999999"]
     # A background job inherits an ignored SIGINT, so the handler is set as in a terminal.
     script = "from signal import *; signal(SIGINT, default_int_handler); import partition.__main__"
     command = [sys.executable, "-c", script, *arguments, *strategy]
@@ -143,15 +155,50 @@ def test_ctrl_c_ends_the_run_and_keeps_its_last_epoch(tmp_path, strategy):
             while not (tmp_path / "network.npz").exists():
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
-            process.send_signal(signal.SIGINT)
+            assert "in use by a run" in partition(" ".join(map(str, arguments)))[2]
+            process.send_signal(number)
             _, err = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode == 130
+    assert process.returncode == 128 + number
     assert "Traceback" not in err
     assert err.splitlines()[-1].startswith("interrupted after")
     assert not (tmp_path / "summary.json").exists()
     assert pt.load(tmp_path).predict(np.zeros((1, 8, 8))).shape == (1, 10)
+
+    ended, step = re.search(r"after (\d+) of .* from step ([\d,]+)", err).groups()
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == [
+        f"step-{step.replace(',', '')}-epoch-{ended}"
+    ]
+    epochs = int(ended) + 1
+    status, _, err = partition(f"train digits --data digits --out . --epochs {epochs} --resume")
+    assert (status, err.count("examples/s")) == (0, 1)
+    assert json.loads((tmp_path / "summary.json").read_text())["steps"] == 45 * epochs
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--all-reduce ring", {"strategy": "sync", "all_reduce": "ring"}),
+        ("--strategy sandblaster --history 3", {"strategy": "sandblaster", "history": 3}),
+        (
+            "--strategy downpour --n-fetch 2 --n-push 3 --local-learning-rate 0.01 "
+            "--warmup-steps 4 --max-staleness 5 --no-overlap",
+            {"n_fetch": 2, "n_push": 3, "local_learning_rate": 0.01, "warmup_steps": 4}
+            | {"max_staleness": 5, "overlap": False},
+        ),
+    ],
+)
+def test_every_option_of_a_strategy_has_a_flag(partition, tmp_path, flags, options):
+    assert partition(f"train digits --data digits --out a --epochs 1 --replicas 2 {flags}")[0] == 0
+    assert json.loads((tmp_path / "a/summary.json").read_text()).items() >= options.items()
+
+
+def test_a_report_of_a_run_and_its_page(demo, partition, tmp_path):
+    status, out, _ = partition(f"report {demo} --html report.html")
+    assert (status, "downpour 2×2" in out, "mean staleness" in out) == (0, True, True)
+    assert (tmp_path / "report.html").read_text("utf-8").count("<svg") == 4
+    assert "is no page" in partition(f"report {demo} --html {demo}/metrics.jsonl")[2]
 
 
 def test_ctrl_c_while_jax_is_imported():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import partition as pt
-from partition.data import Batches, Examples, Labels, open_data
+from partition.data import Batches, Examples, Labels, Position, open_data
 
 GRAPH = pt.sequential((2, 1), pt.Dense(3))._graph
 X, Y = np.arange(10.0).reshape(5, 2), np.array([0, 1, 2, 1, 0])
@@ -22,15 +22,24 @@ def numbered(count, size, seed):
 @given(st.integers(1, 50), st.integers(1, 60), st.integers(0, 3))
 def test_an_epoch_uses_each_example_once(count, size, epoch):
     batches = numbered(count, size, 0)
-    drawn = [batches[step] for step in batches.steps(epoch)]
+    drawn = [batches[position] for position in batches.ahead(Position(epoch=epoch))]
     assert all(len(batch.arrays["i"]) == size for batch in drawn)
+    assert sorted(i for batch in drawn for i in batch.arrays["i"][: batch.real]) == [*range(count)]
+
+
+@given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 9), st.integers(0, 5))
+def test_an_epoch_can_go_on_with_another_batch_size(count, first, second, steps):
+    before, after = numbered(count, first, 0), numbered(count, second, 0)
+    drawn = [before[position] for position in before.ahead(Position(), steps)]
+    drawn += [after[position] for position in after.ahead(Position(steps, 0, steps * first))]
     assert sorted(i for batch in drawn for i in batch.arrays["i"][: batch.real]) == [*range(count)]
 
 
 def test_the_order_depends_only_on_the_seed_and_the_step():
     def order(seed, steps):
         batches = numbered(100, 10, seed)
-        return {step: batches[step].arrays["i"].tolist() for step in steps}
+        at = {step: Position(step, step // 10, step % 10 * 10) for step in steps}
+        return {step: batches[at[step]].arrays["i"].tolist() for step in steps}
 
     first = order(0, range(20))
     assert first == order(0, np.random.default_rng(0).permutation(20)) != order(1, range(20))

@@ -19,7 +19,7 @@ def train(model=MODEL, data=(X, Y), **options):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
 def test_a_run_is_kept_in_its_folder_and_never_overwritten(tmp_path):
@@ -127,16 +127,27 @@ def test_a_loss_of_logits_and_labels_is_told_what_it_gets():
         train(loss=optax.softmax_cross_entropy_with_integer_labels)
 
 
-def test_a_loss_of_ones_own_fits_a_plane():
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pt.Sync(2, all_reduce="ring"),
+        pt.Downpour(2),
+        pt.Downpour(2, n_fetch=2, n_push=2, local_learning_rate=0.05, warmup_steps=9),
+        pt.Downpour(3, max_staleness=1),
+        pt.Sandblaster(2),
+    ],
+    ids=str,
+)
+def test_every_strategy_fits_a_plane(strategy):
     x = np.random.default_rng(0).random((100, 2), np.float32)
     run = train(
         pt.sequential((2,), pt.Dense(1, name="plane")),
         {"x": x, "height": x @ [0.1, 0.2] + 0.3},
         loss=lambda net, batch: (net(batch["x"])[:, 0] - batch["height"]) ** 2,
-        optimizer=optax.sgd(0.1),
-        strategy=pt.Downpour(2),
+        optimizer=None if isinstance(strategy, pt.Sandblaster) else optax.sgd(0.05),
+        strategy=strategy,
         batch_size=16,
-        epochs=150,
+        epochs=300,
     )
     weights = run.network.get_weights()["plane"]
     np.testing.assert_allclose([*weights["kernel"][:, 0], *weights["bias"]], [0.1, 0.2, 0.3], 1e-2)
@@ -161,6 +172,10 @@ def test_the_bar_shows_loss_speed_and_time_left(monkeypatch, capsys):
         ({"loss": lambda net, batch: net(batch["x"]).sum()}, "one value for each example"),
         ({"optimizer": "adam"}, "give one from Optax"),
         ({"strategy": "downpour"}, r"give pt\.Sync"),
+        ({"strategy": pt.Sandblaster(1), "optimizer": optax.sgd(1)}, "takes no optimizer"),
+        ({"on_epoch": "print"}, "give a function that takes the run"),
+        ({"resume": "runs/a"}, "give True or False"),
+        ({"checkpoint_every": 0}, "checkpoint_every is 0"),
         ({"backend": "mpi"}, "backend: 'mpi' is unknown"),
         ({"strategy": pt.Downpour(6), "devices": 3}, "6 replicas of 3 need 18 devices"),
         (

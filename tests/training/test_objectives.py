@@ -36,9 +36,10 @@ def alone():
     "options",
     [
         {"strategy": pt.Sync(2), "devices": 3, "batch_size": 4},
-        {"strategy": pt.Downpour(1), "devices": 2},
+        {"strategy": pt.Sync(4, all_reduce="hierarchical"), "devices": 2, "batch_size": 2},
+        {"strategy": pt.Downpour(1, overlap=False), "devices": 2},
     ],
-    ids=["sync", "downpour"],
+    ids=["sync", "hierarchical", "downpour"],
 )
 def test_shared_weights_statistics_and_masks_train_as_on_one_device(alone, options):
     assert_close(trained(**options).get_weights(), alone.get_weights())
@@ -74,10 +75,11 @@ def test_a_frozen_batch_norm_uses_its_running_statistics():
     assert run.history[0]["loss"] == pytest.approx(((expected[:, 0] - Y) ** 2).mean(), 1e-5)
 
 
-def test_every_batch_of_every_replica_enters_the_running_statistics():
+@pytest.mark.parametrize("options", [{}, {"n_push": 4, "n_fetch": 3}])
+def test_every_batch_of_every_replica_enters_the_running_statistics(options):
     model = pt.sequential((1, 1), pt.BatchNorm(momentum=0.98, name="norm"), pt.Dense(2))
     data = np.full((120, 1), 5), np.zeros(120, int)
-    run = pt.train(model, data, epochs=1, batch_size=2, strategy=pt.Downpour(4))
+    run = pt.train(model, data, epochs=1, batch_size=2, strategy=pt.Downpour(4, **options))
     found = run.network.get_weights()["norm"]
     assert_close([found["mean"][0], found["var"][0]], [5 * (1 - 0.98**60), 0.98**60])
 
@@ -88,7 +90,9 @@ def test_a_last_batch_of_one_leaves_the_statistics_alone():
     assert run.network.get_weights()["norm"]["var"].min() > 0.1
 
 
-@pytest.mark.parametrize("strategy", [pt.Sync(), pt.Downpour(1)], ids=["sync", "downpour"])
+@pytest.mark.parametrize(
+    "strategy", [pt.Sync(), pt.Downpour(1, overlap=False)], ids=["sync", "downpour"]
+)
 def test_padding_stays_zero_under_an_optimiser_that_divides_zero_by_zero(strategy):
     model, options = pt.sequential((7, 2), pt.Local(2, 1), pt.Dense(3)), {"epochs": 2}
     options |= {"optimizer": optax.adam(0.01, eps=0.0), "strategy": strategy}

@@ -37,6 +37,10 @@ class Watched:
         return {"x": X[indices], "y": Y[indices]}
 
 
+def total(net, batch):
+    return net(batch["x"]).sum((1, 2, 3))
+
+
 @pytest.fixture(scope="module")
 def start():
     return network(pt.plan(MODEL, 1, 1), seed=5).get_weights()
@@ -44,7 +48,21 @@ def start():
 
 @pytest.mark.parametrize(
     ("strategy", "devices", "batch_size"),
-    [(pt.Sync(), 1, 12), (pt.Sync(3), 2, 4), (pt.Sync(2), 1, 6), (pt.Downpour(1), 3, 12)],
+    [
+        (pt.Sync(), 1, 12),
+        (pt.Sync(3), 2, 4),
+        (pt.Sync(2), 1, 6),
+        (pt.Sync(3, all_reduce="ring"), 2, 4),
+        (pt.Sync(6, all_reduce="halving_doubling"), 2, 2),
+        (pt.Sync(3, all_reduce="shuffle"), 3, 4),
+        (pt.Sync(6, all_reduce="hierarchical"), 2, 2),
+        (pt.Downpour(1, overlap=False), 3, 12),
+        # Local steps at the shards' rate keep a lone replica's copy equal to theirs.
+        (pt.Downpour(1, n_fetch=3, n_push=2, local_learning_rate=0.3), 2, 12),
+        (pt.Downpour(1, max_staleness=0), 2, 12),
+        (pt.Downpour(3, warmup_steps=6, overlap=False), 1, 12),
+    ],
+    ids=str,
 )
 def test_equals_sgd_on_the_same_batches(start, strategy, devices, batch_size):
     read = []
@@ -74,21 +92,43 @@ def test_equals_sgd_on_the_same_batches(start, strategy, devices, batch_size):
 def test_shards_run_any_elementwise_optimiser(optimizer):
     one, sharded = (
         pt.train(MODEL, (X, Y), epochs=2, batch_size=8, optimizer=optimizer, **options)
-        for options in ({}, {"strategy": pt.Downpour(1), "devices": 3})
+        for options in ({}, {"strategy": pt.Downpour(1, overlap=False), "devices": 3})
     )
     assert_close(sharded.network.get_weights(), one.network.get_weights())
 
 
-def test_downpour_applies_every_push_once_on_every_shard():
+@pytest.mark.parametrize(("n_fetch", "n_push"), [(1, 2), (2, 1), (3, 2), (2, 3)])
+def test_a_replica_fetches_and_pushes_as_often_as_it_is_told(start, n_fetch, n_push):
+    read, strategy = [], pt.Downpour(1, n_fetch=n_fetch, n_push=n_push, overlap=False)
+    options = {"strategy": strategy, "devices": 2, "batch_size": 4, "seed": 5}
+    run = pt.train(MODEL, Watched(read.append), epochs=1, optimizer=optax.sgd(0.3), **options)
+
+    shards, accrued = start, []
+    for step, i in enumerate(read, 1):
+        if (step - 1) % n_fetch == 0:
+            local = shards
+        moved, _ = reference.descend(LAYERS, local, [(X[i], Y[i])], 0.3)
+        accrued.append(jax.tree.map(np.subtract, moved, local))
+        if step % n_push == 0 or step == len(read):
+            shards, accrued = jax.tree.map(lambda *terms: sum(terms), shards, *accrued), []
+    assert_close(run.network.get_weights(), shards)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [pt.Downpour(8), pt.Downpour(4, n_push=3, n_fetch=2), pt.Downpour(4, max_staleness=1)],
+    ids=str,
+)
+def test_downpour_applies_every_push_once_on_every_shard(strategy):
     # This model is linear, so its gradient does not depend on how stale the weights are.
     plan = pt.plan(pt.sequential((5, 5, 1), pt.Local(1, 1, name="a")), 2, 1)
     run = pt.train(
         plan,
         X,
         epochs=10,
-        loss=lambda net, batch: net(batch["x"]).sum((1, 2, 3)),
+        loss=total,
         optimizer=optax.sgd(1.0),
-        strategy=pt.Downpour(4),
+        strategy=strategy,
     )
     weights = run.network.get_weights()["a"]
     np.testing.assert_array_equal(weights["bias"], np.full((5, 5, 1), -290.0))
@@ -96,7 +136,8 @@ def test_downpour_applies_every_push_once_on_every_shard():
     assert_close(moved.ravel(), -10 * X.sum(0).ravel())
 
 
-def test_a_replica_that_is_stuck_on_its_devices_holds_up_no_other():
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_replica_that_is_stuck_on_its_devices_holds_up_no_other(devices):
     reads, others_done, waited, stuck = [], threading.Event(), [], threading.Event()
 
     def on_read(indices):
@@ -115,7 +156,7 @@ def test_a_replica_that_is_stuck_on_its_devices_holds_up_no_other():
             jax.debug.callback(wait)
         return net(batch["x"])[:, 0] ** 2
 
-    options = {"devices": 2, "batch_size": 1, "strategy": pt.Downpour(2)}
+    options = {"devices": devices, "batch_size": 1, "strategy": pt.Downpour(2)}
     pt.train(MODEL, Watched(on_read), epochs=1, loss=loss, **options)
     assert waited == [True]
 
@@ -135,18 +176,108 @@ def test_a_replica_that_waits_for_data_holds_up_no_other():
     assert readers.count("replica 1") == len(X) - 1
 
 
-@pytest.mark.parametrize("strategy", [pt.Sync(2), pt.Downpour(2)])
-def test_an_error_in_a_replica_ends_the_run(strategy):
+@pytest.mark.parametrize("strategy", [pt.Sync(2), pt.Downpour(2), pt.Sandblaster(2)], ids=str)
+def test_an_error_that_no_replica_gets_past_ends_the_run(strategy):
     reads = []
 
     def on_read(indices):
         reads.append(indices)
-        if len(reads) == 5:
+        if len(reads) >= 5:
             raise OSError("the disk is gone")
 
     with pytest.raises(OSError, match="the disk is gone"):
         pt.train(MODEL, Watched(on_read), epochs=1000, batch_size=1, strategy=strategy)
     assert len(reads) < len(X)  # within its epoch
+    assert not [t for t in threading.enumerate() if t.name.startswith(("replica", "shard"))]
+
+
+@pytest.mark.parametrize("n_push", [1, 3])
+def test_the_others_take_over_the_data_of_a_replica_that_fails(n_push, caplog):
+    reads, failed = [], threading.Event()
+
+    def on_read(indices):
+        reads.append(threading.current_thread().name)
+        if reads.count("replica 1") == 2 and threading.current_thread().name == "replica 1":
+            failed.set()
+            raise OSError("its cable is out")
+        if threading.current_thread().name != "replica 1":
+            assert failed.wait(60)
+
+    model = pt.sequential((5, 5, 1), pt.Local(1, 1, name="a"))
+    options = {"strategy": pt.Downpour(3, n_push=n_push), "devices": 2, "batch_size": 1}
+    run = pt.train(model, Watched(on_read), epochs=2, loss=total, optimizer=optax.sgd(1), **options)
+    np.testing.assert_array_equal(run.network.get_weights()["a"]["bias"].ravel(), -2 * len(X))
+    assert (run.step, run.summary["failed_replicas"], reads.count("replica 1")) == (58, 1, 2)
+    assert "Replica 1 failed, and the others take over its data. OSError: its cable" in caplog.text
+
+
+def test_staleness_is_measured():
+    def staleness(strategy):
+        line = pt.train(MODEL, (X, Y), epochs=2, batch_size=1, strategy=strategy).history[1]
+        return line["staleness"], line["worst_staleness"]
+
+    assert staleness(pt.Downpour(1, overlap=False)) == (0, 0)
+    mean, worst = staleness(pt.Downpour(1, n_fetch=4, overlap=False))
+    assert (mean, worst) == (pytest.approx(np.mean(np.arange(29) % 4)), 3)
+    assert 0 < staleness(pt.Downpour(4, max_staleness=0))[1] <= 3
+
+
+@pytest.mark.parametrize("poison", [np.nan, 1e30])  # whose square is not finite
+@pytest.mark.parametrize("n_push", [1, 2])
+def test_a_gradient_that_is_not_finite_is_rejected_by_every_shard(poison, n_push):
+    data = {"x": X, "scale": np.ones((29, 5, 5, 1), np.float32)}
+    data["scale"][[3, 17], 0, 0] = poison  # in one part alone
+    run = pt.train(
+        pt.sequential((5, 5, 1), pt.Local(1, 1, name="a")),
+        data,
+        epochs=2,
+        loss=lambda net, batch: (net(batch["x"]) * batch["scale"]).sum((1, 2, 3)),
+        optimizer=optax.sgd(1.0),
+        strategy=pt.Downpour(2, n_push=n_push),
+        devices=2,
+        batch_size=1,
+    )
+    np.testing.assert_array_equal(run.network.get_weights()["a"]["bias"].ravel(), -2 * 27)
+    assert ([line["rejected"] for line in run.history], run.summary["rejected"]) == ([2, 2], 4)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "message"),
+    [(1, r"21 of the last \d+ gradients were not finite"), (29, "no gradient of epoch 2 was")],
+)
+def test_a_run_that_keeps_diverging_stops_and_says_why(batch_size, message):
+    model, options = pt.sequential((5, 5, 1), pt.Dense(1)), {"loss": "squared_error", "epochs": 99}
+    options |= {"optimizer": optax.sgd(1e25), "strategy": pt.Downpour(2), "batch_size": batch_size}
+    with pytest.raises(RuntimeError, match=rf"{message}.* at step \d+; lower the learning rate"):
+        pt.train(model, (X, Y), **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pt.Sync(2, all_reduce="rings"), "did you mean 'ring'"),
+        (lambda: pt.Downpour(2, n_fetch=0), "n_fetch is 0"),
+        (lambda: pt.Downpour(2, n_push=1.5), r"n_push is 1\.5"),
+        (lambda: pt.Downpour(2, max_staleness=-1), "max_staleness is -1"),
+        (lambda: pt.Downpour(2, warmup_steps=None), "warmup_steps is None"),
+        (lambda: pt.Downpour(2, local_learning_rate=np.nan), "local_learning_rate is nan"),
+        (lambda: pt.Downpour(2, overlap="no"), "give True or False"),
+        (lambda: pt.Sandblaster(2, history=0), "history is 0"),
+    ],
+)
+def test_mistaken_options(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_shards_are_even_with_shared_weights_too():
+    from partition.training.division import Division
+
+    convs = [pt.Conv(n, 3) for n in (16, 16, 16, 16, 16)]
+    net = network(pt.plan(pt.sequential((4, 4, 16), *convs, pt.Local(1, 1)), 5, 1))
+    leaves = {k: {n: v.get_value() for n, v in own.items()} for k, own in net.layers.items()}
+    shards = Division(net._program).divide(leaves)
+    assert len({sum(x.size for x in jax.tree.leaves(shard)) for shard in shards}) == 1
 
 
 def test_sync_keeps_the_optimisers_state_in_parts():
@@ -156,7 +287,7 @@ def test_sync_keeps_the_optimisers_state_in_parts():
 
     examples = Examples(open_data((X, Y), "data")["train"], MODEL._graph, "data", None)
     trainer = pt.Sync(2)._start(
-        Job(pt.plan(MODEL, 3, 4), examples, cross_entropy, optax.adam(1), 0)
+        Job(pt.plan(MODEL, 3, 4), examples, cross_entropy, optax.adam(1), 0), None
     )
     for leaf in jax.tree.leaves(trainer._state):
         assert len(leaf.devices()) == 6

@@ -1,0 +1,45 @@
+"""A strategy and an optimiser from the flags of `partition train`."""
+
+from dataclasses import fields
+from typing import Any
+
+import optax
+
+from partition.errors import UsageError, check_name
+from partition.training import Sandblaster
+from partition.training.optimizers import named_optimizer
+from partition.training.strategies import STRATEGIES, Strategy
+
+_EPOCHS, _ITERATIONS = 10, 100
+
+
+def choose_strategy(name: str, replicas: int, **options: Any) -> Strategy:
+    """An option that is None was not given."""
+    check_name("--strategy", name, STRATEGIES)
+    owners = {field.name: owner for owner, kind in STRATEGIES.items() for field in fields(kind)}
+    given = {option: value for option, value in options.items() if value is not None}
+    for option in given:
+        if owners[option] != name:
+            flag = ("--no-" if given[option] is False else "--") + option.replace("_", "-")
+            raise UsageError(
+                f"{flag} is an option of --strategy {owners[option]}, but the strategy is {name}; "
+                "change one or the other"
+            )
+    return STRATEGIES[name](replicas, **given)
+
+
+def optimizer_and_epochs(
+    strategy: Strategy, name: str | None, rate: float | None, usual: dict[str, Any]
+) -> tuple[optax.GradientTransformation | None, int]:
+    """`usual` is what a zoo model trains well with. The epochs are for want of a flag."""
+    if isinstance(strategy, Sandblaster):
+        if name is not None or rate is not None:
+            flag = "--learning-rate" if name is None else "--optimizer"
+            raise UsageError(
+                f"--strategy sandblaster runs L-BFGS and takes no {flag}; leave it out"
+            )
+        return None, _ITERATIONS
+    if name in (None, usual.get("optimizer")):
+        name = usual.get("optimizer", "adagrad")
+        rate = usual.get("learning_rate") if rate is None else rate
+    return named_optimizer(str(name), rate), usual.get("epochs", _EPOCHS)

@@ -1,0 +1,232 @@
+"""Takes a trainer through its epochs: counts its steps, tests, calls back, and saves."""
+
+import copy
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from partition.data import Examples, Position
+from partition.errors import TrainingError
+from partition.runtime.devices import to_parts
+from partition.storage import RUN_FORMAT, RunFolder
+from partition.training.accuracy import accuracy
+from partition.training.interrupts import Interrupts
+from partition.training.job import Job, Outcome, Trainer
+from partition.training.progress import Display
+from partition.training.run import Run, Tally
+from partition.training.saving import Saver, explaining
+
+_WATCHED = 40  # a run has diverged once more than half of this many steps on end are rejected
+
+
+@dataclass(frozen=True)
+class Course:
+    """What the caller wants of a run, whatever its strategy."""
+
+    epochs: int
+    test: Examples | None
+    on_epoch: Callable[[Run], object] | None
+    checkpoint_every: int | None
+    facts: dict[str, Any]  # for the summary
+
+
+class Epochs:
+    """`progress` is that of the checkpoint that the trainer has loaded, if it has."""
+
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer,
+        course: Course,
+        folder: RunFolder | None,
+        progress: dict[str, Any],
+    ) -> None:
+        self._job, self._trainer, self._course, self._folder = job, trainer, course, folder
+        history = progress.get("history", [])
+        self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
+        self.run._amend = self._log if folder else None
+        self._tally, self._converged = Tally(**progress.get("tally", {})), progress.get("converged")
+        self._failed_before = progress.get("failed_replicas", 0)
+        self._rejections = deque[bool](maxlen=_WATCHED)
+        self._interrupts = Interrupts(wanted=folder is not None)
+        self._saver = folder and Saver(folder, job, trainer, self.run.step, self.run.epoch)
+        done = self.run.epoch * len(job.examples) + self._tally.start
+        self._display = Display(course.epochs, len(job.examples), self.run.epoch, done)
+
+    def go(self) -> Run:
+        run, folder, saver = self.run, self._folder, self._saver
+        if folder and self._ended() and (summary := folder.summary()):
+            run.summary = summary
+            return run
+        with ExitStack() as stack:
+            stack.enter_context(self._display)
+            stack.enter_context(self._interrupts)
+            if folder and saver:
+                with explaining(folder, "the plan"):
+                    folder.begin(run.history)
+                stack.enter_context(saver)
+                stack.push(self._let_saver_finish)
+            while not self._ended():
+                while self._tally.start < len(self._job.examples):
+                    self._advance()
+                self._end_epoch()
+            self._finish()
+        return run
+
+    def _ended(self) -> str | None:
+        """Why the run is over, if it is."""
+        reasons = {
+            "converged": self._converged and not self._tally.start,
+            "stopped": self.run._stopped and not self._tally.start,
+            "epochs": self.run.epoch >= self._course.epochs,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _advance(self) -> None:
+        """To the end of the epoch, or to where a checkpoint is due."""
+        run, tally, saver, every = self.run, self._tally, self._saver, self._course.checkpoint_every
+        first, started = Position(run.step, run.epoch, tally.start), time.perf_counter()
+
+        def halted() -> bool:
+            overdue = saver and not every and saver.overdue and run.step > first.step
+            return bool(self._interrupts.pending or overdue)
+
+        most = every - run.step % every if every else None
+        self._trainer.advance(first, most, self._on_step, halted)
+        tally.seconds += time.perf_counter() - started
+        self._converged = self._trainer.converged
+        # No loss has seen the last update, and bad weights must not replace the saved ones.
+        for layer, variables in run.network.layers.items():
+            parts = (part for v in variables.values() for part in to_parts(v.get_value()))
+            if not all(np.isfinite(part).all() for part in parts):
+                raise self._diverged(f"the weights of layer {layer!r} are not finite")
+        if tally.start == len(self._job.examples) and not tally.counted:
+            raise self._diverged(f"no gradient of epoch {run.epoch + 1} was finite")
+        self._obey_signal()
+        if tally.start < len(self._job.examples):
+            self._checkpoint(self._progress())
+
+    def _on_step(self, outcome: Outcome) -> None:
+        self.run.step += 1
+        self._interrupts.deferring = True  # there is now something to lose
+        if outcome.loss is not None and not math.isfinite(outcome.loss):
+            raise self._diverged(f"the loss is {outcome.loss}")
+        self._rejections.append(outcome.loss is None)
+        if (count := sum(self._rejections)) > _WATCHED // 2:
+            steps = len(self._rejections)
+            raise self._diverged(f"{count} of the last {steps} gradients were not finite")
+        self._tally.add(outcome)
+        loss = self._tally.loss / max(self._tally.counted, 1)
+        self._display.advance(self.run.epoch + 1, outcome.examples, loss)
+        if self._saver:
+            self._saver.check()
+
+    def _diverged(self, what: str) -> TrainingError:
+        fix = "lower the learning rate, or scale the input with pt.Rescale"
+        return TrainingError(f"{what} at step {self.run.step}; {fix}")
+
+    def _end_epoch(self) -> None:
+        run, every, before = self.run, self._course.checkpoint_every, self._progress()
+        self._save_network()
+        try:
+            line = self._tally.line(run) | {"test_accuracy": self._test()}
+            run.epoch, self._tally = run.epoch + 1, Tally()
+            run.history.append(line)
+            self._log(line)
+            self._summarise(line["test_accuracy"])
+            self._call_back()
+        except BaseException:
+            # A fault in the test data or in the caller's code loses no step.
+            if not self._interrupts.pending:
+                self._checkpoint(before)
+            raise
+        self._display.end_epoch(line)
+        if not every or run.step % every == 0 or self._ended():
+            self._checkpoint(self._progress())
+        if not self._ended():
+            self._obey_signal()
+
+    def _call_back(self) -> None:
+        if self._course.on_epoch is None:
+            return
+        before = self._job.leaves(self.run.network)
+        self._course.on_epoch(self.run)
+        same = jax.tree.map(lambda a, b: a is b, before, self._job.leaves(self.run.network))
+        del before
+        self._trainer.adopt(changed := not jax.tree.all(same))
+        if changed:
+            self._converged = False
+            self._save_network()
+            self._summarise(self._test())
+
+    def _test(self) -> float | None:
+        return None if self._course.test is None else accuracy(self.run.network, self._course.test)
+
+    def _summarise(self, test_accuracy: float | None) -> None:
+        run, last = self.run, self.run.history[-1]
+        results = {
+            "kernel": run.network._program.kernel.name,
+            "epochs": run.epoch,
+            "steps": run.step,
+            "loss": last["loss"],
+            "test_accuracy": test_accuracy,
+            "seconds": last["seconds"],
+            "examples_per_second": last["examples"] / last["seconds"],
+            "rejected": sum(line.get("rejected", 0) for line in run.history),
+            "failed_replicas": self._failed_before + self._trainer.failed_replicas,
+        }
+        run.summary = RUN_FORMAT.stamp(self._course.facts | results)
+
+    def _finish(self) -> None:
+        if not self.run.summary:  # it was killed after its last checkpoint
+            self._summarise(self._test())
+            self._save_network()
+        self.run.summary["ended"] = self._ended()
+        if self._folder and self._saver:
+            self._interrupts.halted()
+            self._saver.wait()
+            with explaining(self._folder, "the summary"):
+                self._folder.finish(self.run.summary)
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "step": self.run.step,
+            "history": [*map(copy.copy, self.run.history)] if self._saver else [],
+            "tally": asdict(self._tally),
+            "converged": bool(self._converged),
+            "failed_replicas": self._failed_before + self._trainer.failed_replicas,
+        }
+
+    def _checkpoint(self, progress: dict[str, Any]) -> None:
+        if self._saver:
+            self._saver.save(progress["step"], len(progress["history"]), progress)
+
+    def _obey_signal(self) -> None:
+        if (number := self._interrupts.pending) and self._saver:
+            self._interrupts.halted()
+            self._checkpoint(self._progress())
+            self._saver.wait()
+            self._display.saved_step = self.run.step
+            self._save_network()
+            self._interrupts.deliver(number)
+
+    def _let_saver_finish(self, *_: Any) -> None:
+        if self._saver and not self._interrupts.pending:
+            self._saver.wait()
+
+    def _save_network(self) -> None:
+        if self._folder:
+            with explaining(self._folder, "the network"):
+                self._folder.save(self.run.network._get_layer)
+
+    def _log(self, line: dict[str, Any], instead_of: dict[str, Any] | None = None) -> None:
+        if self._folder:
+            with explaining(self._folder, "the metrics"):
+                self._folder.log(line, instead_of)

@@ -1,0 +1,163 @@
+"""One copy of the model on its own devices. It fetches weights and pushes gradients by part."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from partition.data import Batch, Position
+from partition.runtime.network import without_weights
+from partition.runtime.program import ByLayer
+from partition.training.division import Division
+from partition.training.job import Job, Leaves
+from partition.training.objective import Objective
+from partition.training.server.actors import Actor, answers
+from partition.training.server.shards import Push
+
+
+class Habits(NamedTuple):
+    """How a replica works. The defaults are for portions of one batch of all the examples."""
+
+    whole_batch: bool = True  # whether the examples are in order, and a loss is a share of the mean
+    n_fetch: float = math.inf
+    local_learning_rate: float = 0.0
+    overlap: bool = False
+
+
+class Order(NamedTuple):
+    """One task: batches whose gradients are summed into one push."""
+
+    round: int
+    task: int
+    batches: Sequence[Position]
+    fetch: bool  # whether it must wait for new weights first
+
+
+class Receipt(NamedTuple):
+    """Says that every shard has a task's push."""
+
+    round: int
+    task: int
+    losses: list[tuple[float | None, int]]  # each batch's, or None if rejected, and its examples
+    staleness: int = 0
+
+
+class Replica:
+    """At most one fetch and one push are under way, so that none pile up at a slow shard."""
+
+    ANYTIME = ("abandon",)
+
+    def __init__(self, job: Job, habits: Habits, shards: Sequence[Actor], mesh: Mesh) -> None:
+        self._habits, self._shards = habits, shards
+        self._batches = job.batches(job.plan.batch_size, shuffle=not habits.whole_batch)
+        network = without_weights(job.plan, mesh)
+        objective, program = Objective(job, network), network._program
+        self._tables, self._division = objective.tables, Division(program)
+        self._leaves = job.leaves(network)
+        trained, running, _ = map(program.shardings, self._leaves)
+        examples = len(job.examples) if habits.whole_batch else None
+
+        def gradient(leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:
+            loss, gradient, running = objective.gradient(leaves, tables, batch, examples)
+            # Decided here, so that all shards agree. Optimisers square what they are given.
+            squares = sum(jnp.vdot(x, x) for x in jax.tree.leaves((gradient, running)))
+            return jnp.where(jnp.isfinite(squares), loss, jnp.nan), gradient, running
+
+        self._gradient = jax.jit(gradient, out_shardings=(None, trained, running))
+        self._round = self._abandoned = -1
+        self._age = 0  # the batches since a fetch began
+        self._versions: list[int] = []
+        self._fetching: list[Future[Any]] = []
+        self._pushing: tuple[Receipt, list[Future[Any]]] | None = None
+
+    def work(self, order: Order | None) -> list[Receipt]:
+        """Does a task, or with None waits for the last push. Gives what has arrived since."""
+        if order is None:
+            return self._settle()
+        if order.round != self._round or order.fetch:
+            self._start_fetch(with_frozen=order.round != self._round)
+            self._end_fetch()
+            self._round = order.round
+        accrued, versions = None, None
+        losses: list[tuple[float | None, int]] = []
+        for position in order.batches:
+            if order.round <= self._abandoned:
+                return self._settle()
+            batch = self._batches[position]
+            self._refresh()
+            if versions is None:
+                versions = self._versions
+                before = running = self._leaves.running
+            leaves = self._leaves._replace(running=running)
+            loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
+            losses.append((float(loss) if math.isfinite(loss) else None, batch.real))
+            if losses[-1][0] is None:
+                continue
+            if rate := self._habits.local_learning_rate:
+                self._leaves = self._leaves._replace(trained=_less(leaves.trained, rate, gradient))
+            accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
+        receipts = self._settle()
+        self._start_push(
+            Receipt(order.round, order.task, losses), accrued, versions, before, running
+        )
+        return receipts if self._habits.overlap else self._settle()
+
+    def abandon(self, round: int) -> None:
+        """Others have finished that round."""
+        self._abandoned = round
+
+    def _refresh(self) -> None:
+        """Before a batch. A fetch that overlaps is used now if it is there, or else next time."""
+        self._end_fetch()
+        if self._age >= self._habits.n_fetch:
+            self._start_fetch()
+            if not self._habits.overlap or all(call.done() for call in self._fetching):
+                self._end_fetch()
+        self._age += 1
+
+    def _start_fetch(self, with_frozen: bool = False) -> None:
+        self._fetching = [shard.call("fetch", with_frozen) for shard in self._shards]
+        self._age = 0
+
+    def _end_fetch(self) -> None:
+        if self._fetching:
+            *groups, versions = zip(*answers(self._fetching), strict=True)
+            trained, running, frozen = map(self._division.join, groups)
+            self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
+            self._versions, self._fetching = list(versions), []
+
+    def _start_push(
+        self, receipt: Receipt, gradient: ByLayer | None, versions: Any, *running: ByLayer
+    ) -> None:
+        divide = self._division.divide
+        gradients = [None] * len(self._shards) if gradient is None else divide(gradient)
+        count = sum(loss is not None for loss, _ in receipt.losses)
+        shares = zip(self._shards, gradients, versions, *map(divide, running), strict=True)
+        pushes = [
+            shard.call(
+                "push", Push(receipt.round, receipt.task, own, version, before, after, count)
+            )
+            for shard, own, version, before, after in shares
+        ]
+        self._pushing = receipt, pushes
+
+    def _settle(self) -> list[Receipt]:
+        if self._pushing is None:
+            return []
+        (receipt, pushes), self._pushing = self._pushing, None
+        return [receipt._replace(staleness=max(answers(pushes)))]
+
+
+@jax.jit
+def _less(weights: ByLayer, rate: float, gradient: ByLayer) -> ByLayer:
+    return jax.tree.map(lambda w, g: w - rate * g, weights, gradient)
+
+
+@jax.jit(donate_argnums=0)
+def _plus(accrued: ByLayer, gradient: ByLayer) -> ByLayer:
+    return jax.tree.map(jnp.add, accrued, gradient)

@@ -1,0 +1,329 @@
+"""A run that is broken off and resumed, against one that is not."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from cases import assert_close
+
+import partition as pt
+from partition.storage import Checkpoints, checkpoints
+from partition.training import interrupts, saving
+
+PLAIN = [pt.Conv(3, 3, name="conv"), pt.Local(2, 3, activation="tanh", name="../a"), pt.Dense(3)]
+MODEL = pt.sequential((7, 2), *PLAIN[:2], pt.BatchNorm(momentum=0.5), pt.Dropout(0.2), PLAIN[2])
+SMOOTH = pt.sequential((7, 2), *PLAIN)
+X = np.random.default_rng(0).standard_normal((44, 7, 2), np.float32)
+Y = np.random.default_rng(1).integers(3, size=44)
+ADAM = optax.adam(optax.linear_schedule(0.02, 0.001, 18), eps=1e-3)
+ALONE = pt.Downpour(1, overlap=False)
+
+
+class Data:
+    """Calls `act` at one of the reads after the first, which is a check."""
+
+    def __init__(self, read=None, act=None):
+        self.read, self.act, self.reads = read, act, []
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, indices):
+        self.reads.append(indices)
+        if len(self.reads) - 1 == self.read:
+            self.act()
+        return {"x": X[indices], "y": Y[indices]}
+
+
+def train(out, data=(X, Y), model=MODEL, **options):
+    usual = {"epochs": 3, "batch_size": 8, "optimizer": ADAM, "resume": out is not None}
+    return pt.train(model, data, out=out, **usual | options)
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def names(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same(run, whole, tolerance=0):
+    assert_close(run.network.get_weights(), whole.network.get_weights(), tolerance)
+    for key in ("epoch", "step", "loss"):
+        assert_close(*([line[key] for line in x.history] for x in (run, whole)), tolerance)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return train(None)
+
+
+@pytest.fixture(scope="module")
+def two_epochs(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("run"), epochs=2)
+    return folder
+
+
+@pytest.fixture
+def folder(two_epochs, tmp_path):
+    return Path(shutil.copytree(two_epochs, tmp_path / "rün 1"))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "tolerance"),
+    [
+        ({}, {}, 0),
+        ({"devices": 3}, {"devices": 2, "strategy": pt.Sync(2), "batch_size": 4}, 1e-4),
+        ({"devices": 3, "strategy": ALONE}, {"devices": 2, "strategy": ALONE}, 1e-4),
+        ({"strategy": ALONE}, {"devices": 4}, 1e-4),
+        ({"devices": 2}, {"strategy": ALONE}, 1e-4),
+    ],
+)
+def test_sigterm_in_mid_epoch_loses_nothing(whole, tmp_path, before, after, tolerance):
+    first, second = Data(8, terminate), Data()
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path, first, **before)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    run = train(tmp_path, second, **after)
+    assert_same(run, whole, tolerance)
+    assert len(second.reads) - 1 <= 18 - 7
+    assert [*map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())] == run.history
+    assert pt.Plan.load(tmp_path / "plan.json").devices == after.get("devices", 1)
+
+
+def test_downpour_uses_every_example_once_across_a_break(tmp_path):
+    first, second = Data(25, terminate), Data()
+    with pytest.raises(SystemExit):
+        train(tmp_path, first, strategy=pt.Downpour(3, n_push=2), batch_size=1, epochs=1)
+    train(tmp_path, second, strategy=pt.Downpour(2), batch_size=3, epochs=1)
+    assert sorted(np.concatenate(first.reads[1:] + second.reads[1:])) == [*range(len(X))]
+    assert len(second.reads) > 1
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_sandblaster_keeps_its_history_and_gives_up_an_iteration(tmp_path, devices):
+    options = {"model": SMOOTH, "optimizer": None, "epochs": 8, "batch_size": 11}
+    options["strategy"] = pt.Sandblaster(1, history=3)
+    with pytest.raises(SystemExit):
+        train(tmp_path, Data(22, terminate), devices=2, **options)
+    assert_same(train(tmp_path, devices=devices, **options), train(None, **options), 1e-3)
+
+
+def test_a_run_that_has_converged_stays_so(tmp_path):
+    options = {"model": pt.sequential((7, 2), pt.Dense(1)), "loss": "squared_error", "epochs": 99}
+    options |= {"optimizer": None, "strategy": pt.Sandblaster(1)}
+    first, before = train(tmp_path, **options), contents(tmp_path)
+    assert train(tmp_path, **options).summary == first.summary
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("strategy", [pt.Sync(), ALONE], ids=["sync", "downpour"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.sgd(0.1),
+        optax.adam(0.01, mu_dtype="bfloat16"),
+        optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.MultiSteps(optax.sgd(0.1), 4)),
+        optax.adafactor(0.01, min_dim_size_to_factor=2),
+    ],
+    ids=["none", "bfloat16", "key", "shapes"],
+)
+def test_any_optimisers_state_comes_back(tmp_path, optimizer, strategy):
+    options = {"model": SMOOTH, "optimizer": optimizer, "strategy": strategy, "devices": 2}
+    train(tmp_path, epochs=1, **options)
+    assert_same(train(tmp_path, epochs=2, **options), train(None, epochs=2, **options))
+
+
+def test_state_that_depends_on_the_plan_is_refused_on_another(tmp_path):
+    options = {"model": SMOOTH, "optimizer": optax.adafactor(0.01, min_dim_size_to_factor=2)}
+    train(tmp_path, epochs=1, devices=2, **options)
+    with pytest.raises(ValueError, match="depends on the plan"):
+        train(tmp_path, devices=5, **options)
+
+
+def test_a_finished_run_is_returned_as_it_is_or_extended(folder, whole):
+    before = contents(folder)
+    assert train(folder, epochs=2).summary == json.loads(before[folder / "summary.json"])
+    assert contents(folder) == before
+    assert_same(train(folder), whole)
+    assert names(folder) == ["step-12-epoch-2", "step-18-epoch-3"]
+
+
+def test_a_run_that_was_killed_before_its_summary_gets_one(folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    (folder / "summary.json").unlink()
+    with pytest.raises(FileExistsError, match=r"an unfinished run.*resume=True"):
+        train(folder, resume=False)
+    assert train(folder, epochs=2).summary == summary
+
+
+def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(folder, whole):
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(FileExistsError, match="has no checkpoint to resume from"):
+        train(folder)
+    (folder / "summary.json").unlink()
+    with pytest.raises(ValueError, match="another model"):
+        train(folder, model=SMOOTH)
+    assert_same(train(folder), whole)
+
+
+def test_a_saved_network_is_not_taken_for_a_run(whole, tmp_path):
+    whole.network.save(tmp_path)
+    with pytest.raises(FileExistsError, match=r"network\.npz of other work"):
+        train(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": SMOOTH}, "was saved for another model: it has BatchNorm|batch_norm"),
+        ({"seed": 1}, "seed is 1, but it was 0"),
+        ({"data": (X[1:], Y[1:])}, "training examples is 43, but it was 44"),
+        ({"trainable": "conv"}, r"trainable is \['conv'\]"),
+        ({"optimizer": optax.adagrad(0.1)}, "saved with another optimiser"),
+        ({"optimizer": None, "strategy": pt.Sandblaster(1)}, "the method is 'L-BFGS'"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_changes(folder, options, message):
+    before = contents(folder)
+    with pytest.raises(ValueError, match=message):
+        train(folder, **options)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("options", [{"resume": True}, {"checkpoint_every": 5}])
+def test_checkpoints_need_a_folder(options):
+    with pytest.raises(ValueError, match="needs the run's folder"):
+        train(None, **options)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    def on_epoch(run):
+        for resume in (True, False):
+            with pytest.raises(FileExistsError, match="in use by a run that is still going"):
+                train(tmp_path, resume=resume)
+
+    assert train(tmp_path, epochs=1, on_epoch=on_epoch).epoch == 1
+
+
+def test_an_error_in_on_epoch_loses_no_step(whole, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, on_epoch=lambda run: 1 / (2 - run.epoch))
+    data, called = Data(), []
+    assert_same(train(tmp_path, data, on_epoch=lambda run: called.append(run.epoch)), whole)
+    assert (called, len(data.reads) - 1) == ([2, 3], 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "period", "steps"),
+    [({}, 600, [6, 12]), ({"checkpoint_every": 5}, 0, [5, 10, 12]), ({}, 0, [*range(1, 13)])],
+)
+def test_when_checkpoints_are_taken(tmp_path, monkeypatch, options, period, steps):
+    monkeypatch.setattr(checkpoints, "_KEPT", 99)
+    monkeypatch.setattr(saving, "PERIOD_SECONDS", period)
+    train(tmp_path, epochs=2, **options)
+    assert sorted(int(name.split("-")[1]) for name in names(tmp_path)) == steps
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(whole, tmp_path, monkeypatch):
+    went_on, write = threading.Event(), Checkpoints.write
+
+    def slow(*arguments):
+        assert went_on.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "write", slow)
+    train(tmp_path, Data(11, went_on.set), epochs=2)
+    shutil.rmtree(tmp_path / "checkpoints/step-12-epoch-2")
+    assert_same(train(tmp_path), whole)  # so the arrays were those of step 6
+
+
+def test_without_room_for_a_copy_arrays_are_written_a_few_at_a_time(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "has_room_for_a_copy", lambda size: False)
+    monkeypatch.setattr(checkpoints, "_BUNDLE_BYTES", 400)
+    train(tmp_path, epochs=2)
+    assert len([*tmp_path.glob("checkpoints/step-12-epoch-2/arrays-*")]) > 2
+    assert_same(train(tmp_path), whole)
+
+
+def test_a_second_ctrl_c_or_a_step_that_never_ends_does_not_wait(tmp_path, monkeypatch):
+    def twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the second did not raise")
+
+    def stuck():
+        terminate()
+        threading.Event().wait(60)
+        pytest.fail("the deadline did not raise")
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, Data(4, twice))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    monkeypatch.setattr(interrupts, "STEP_SECONDS", 0.2)
+    with pytest.raises(SystemExit):
+        train(tmp_path, Data(4, stuck))
+
+
+def test_a_damaged_newest_checkpoint_is_named_and_passed_over(folder, whole, caplog):
+    for path in folder.glob("checkpoints/step-12*/arrays-0/**/d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert_same(train(folder), whole)
+    assert "step-12-epoch-2 is damaged" in caplog.text
+    assert "goes on from step-6-epoch-1" in caplog.text
+
+
+def test_if_every_checkpoint_is_damaged_the_run_does_not_start_again(folder):
+    for record in folder.glob("checkpoints/*/checkpoint.json"):
+        record.write_text("")
+    before = contents(folder)
+    with pytest.raises(ValueError, match=r"every checkpoint in .* is damaged"):
+        train(folder)
+    assert contents(folder) == before
+
+
+@contextmanager
+def no_file_larger_than(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(("every", "what"), [(None, "the network"), (1, "a checkpoint")])
+def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(tmp_path, capsys, every, what):
+    model = pt.sequential((7, 2), pt.Dense(2000), pt.Dense(3))
+    train(tmp_path, model=model, epochs=1)
+    message = rf"^{what} could not be written in .*\(File too large\); .*step-6-epoch-1 is whole"
+    with no_file_larger_than(50_000), pytest.raises(RuntimeError, match=message):
+        train(tmp_path, model=model, checkpoint_every=every)
+    assert not [*tmp_path.rglob(".*")]
+    assert_same(train(tmp_path, model=model), train(None, model=model))
+
+
+def test_a_run_outside_the_main_thread(tmp_path):
+    runs = []
+    thread = threading.Thread(target=lambda: runs.append(train(tmp_path, epochs=1)))
+    thread.start()
+    thread.join(120)
+    assert jax.tree.leaves(runs[0].network.get_weights())
+    assert names(tmp_path) == ["step-6-epoch-1"]
