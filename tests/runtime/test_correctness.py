@@ -36,6 +36,14 @@ def test_random_models_and_owners(case, kernel):
     assert_close(output_and_gradients(net, x, dy), (y, *backward(dy)))
 
 
+def test_padding_has_no_gradient_in_a_dense_layer_on_the_input():
+    net, x = (
+        network(pt.plan(pt.sequential(20, pt.Dense(1, name="d")), 3, 2)),
+        np.ones((2, 20), "f4"),
+    )
+    assert (output_and_gradients(net, x, np.ones((2, 1), "f4"))[2]["d"]["kernel"] == 2).all()
+
+
 def ones(size, kind=pt.Local, **options):
     return kind(1, size, use_bias=False, kernel_init=nn.initializers.ones, **options)
 

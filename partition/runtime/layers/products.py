@@ -54,6 +54,8 @@ def _dense(layer: Dense, share: Share, x: Array) -> Array:
             by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
             sites = share.reads["taps"][:, 0]
             x = take(by_group, jnp.where(sites >= 0, sites * groups + share.groups, -1))
+        elif share.place.work.padded:  # what the padding holds would give its weights a gradient
+            x = jnp.where(share.tables["work"][:, None, None] >= 0, x, 0)
         rows = len(x) * x.shape[1]
         sums = kernel.reshape(rows, layer.features).T @ x.reshape(rows, x.shape[2])
         if bias is not None:  # each feature's is added once, by its owner
