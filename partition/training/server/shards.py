@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.sharding import SingleDeviceSharding
 
 from partition.dsl.inputs import Weights
 from partition.training.objective import apply_gradient
@@ -86,7 +87,8 @@ class OptimizingShard(Shard):
         self._real = self._put(real)
         self._state = self._put(jax.jit(optimizer.init)(self._put(start.weights)))
         # The weights are not donated: a replica may still be computing on the ones it fetched.
-        self._apply = jax.jit(partial(apply_gradient, optimizer), donate_argnums=1)
+        apply, here = partial(apply_gradient, optimizer), SingleDeviceSharding(device)
+        self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=1)
 
     def state(self) -> Any:
         return self._state
@@ -96,8 +98,7 @@ class OptimizingShard(Shard):
 
     def _take(self, push: Push) -> None:
         held = self._holding
-        weights, gradient = self._put((held.weights, push.gradient))
-        weights, self._state = self._apply(weights, self._state, gradient, self._real)
+        weights, self._state = self._apply(held.weights, self._state, push.gradient, self._real)
         average = partial(self._average, push.batches)
         running = jax.tree.map_with_path(average, held.running, push.before, push.after)
         weights = jax.tree.map(np.asarray, weights)
