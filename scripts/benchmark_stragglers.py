@@ -1,8 +1,8 @@
 """Throughput with one of four replicas slowed tenfold, against what their speeds add up to.
 
 The replicas wait on their devices in every step, so that the machine's cores are not the limit. A
-replica's speed is that of a run with it alone. The exit status is 1 if Downpour or Sandblaster keeps
-less than 80%.
+replica's speed is that of a run with it alone. The exit status is 1 if Downpour or Sandblaster
+keeps less than 80%.
 """
 
 import io

@@ -87,6 +87,18 @@ def tune(method: Method, data: dict[str, np.ndarray], epochs: int) -> float:
     return method.first_rate * 2**best
 
 
+def describe(runs: list[History], examples: int) -> str:
+    ends = {key: np.array([run[-1][key] for run in runs]) for key in runs[0][-1]}
+    accuracy = ends["test_accuracy"]
+    good = ([line["seconds"] for line in run if line["test_accuracy"] >= 0.87] for run in runs)
+    reached = np.median([min(seconds, default=math.inf) for seconds in good])
+    return (
+        f"ends at {accuracy.mean():.2%} ({accuracy.min():.2%} to {accuracy.max():.2%}) after "
+        f"{ends['seconds'].mean():.0f} s and {ends['examples'].mean() / examples:.0f} passes; "
+        f"87% after {reached:.1f} s; staleness {np.mean(ends.get('staleness', 0)):.1f}"
+    )
+
+
 def plot(results: dict[str, list[History]], picture: str) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     titles = "seconds on this machine", "examples, all replicas", "examples for each replica"
@@ -129,18 +141,7 @@ def main() -> int:
             rate = tune(method, data, epochs)
         runs = [train(method, rate, seed, data, test, epochs) for seed in range(options.seeds)]
         results[name], ends[name] = runs, [run[-1]["test_accuracy"] for run in runs]
-        reached = [
-            next((x["seconds"] for x in run if x["test_accuracy"] >= 0.87), math.inf)
-            for run in runs
-        ]
-        print(
-            f"  {f'chose {rate:g}; ' * bool(rate)}ends at {np.mean(ends[name]):.2%} "
-            f"({min(ends[name]):.2%} to {max(ends[name]):.2%}) after "
-            f"{np.mean([run[-1]['seconds'] for run in runs]):.0f} s and "
-            f"{np.mean([run[-1]['examples'] for run in runs]) / len(data['y']):.0f} passes; 87% after "
-            f"{np.median(reached):.1f} s; staleness {runs[0][-1].get('staleness', 0):.1f}",
-            flush=True,
-        )
+        print(f"  {f'chose {rate:g}; ' * bool(rate)}{describe(runs, len(data['y']))}", flush=True)
     plot(results, options.picture)
     gap = 100 * (np.mean(ends["Sync, Adagrad"]) - np.mean(ends["Downpour, Adagrad"]))
     print(f"Sync less Downpour with Adagrad: {gap:.2f} points (target: at most 1)")

@@ -84,6 +84,18 @@ def test_the_training_script(tmp_path, halves):
     assert "test accuracy: 1.0" in printed
 
 
+def test_the_comparison_script(tmp_path, halves):
+    options = "--epochs=2", "--iterations=5", "--seeds=1", "--untuned"
+    printed = python(tmp_path, ROOT / "scripts/compare_strategies.py", halves, "all.png", *options)
+    assert printed.count("ends at") == 5
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_runs_that_are_killed_end_as_unbroken_ones(tmp_path):
+    printed = python(tmp_path, ROOT / "scripts/check_kills.py", "--kills=4")
+    assert "same devices: 2 kills" in printed and "other devices: 2 kills" in printed
+
+
 def test_the_topographic_script(tmp_path, halves):
     printed = python(tmp_path, ROOT / "scripts/train_all_tnn.py", halves, "map.png", "--epochs=40")
     assert float(re.search(r"test accuracy 1.0, roughness (.*)", printed)[1]) < 0.5  # 1 at random

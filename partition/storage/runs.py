@@ -73,6 +73,14 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         return _read_summary(self.path)
 
+    def with_later_logs(self, history: list[Line]) -> list[Line]:
+        """A checkpoint's history lacks what the user logged after the run had ended."""
+        try:
+            on_disk = {line["seconds"]: line for line in read_run(self.path).history}
+        except UsageError:  # `begin` will mend the file
+            return history
+        return [line | on_disk.get(line["seconds"], {}) for line in history]
+
     def begin(self, history: Sequence[Line]) -> None:
         """The run goes on after `history`. Later lines are of work that was lost."""
         for stale in (SUMMARY_FILE, f".{NETWORK_FILE}.*", f".{PLAN_FILE}.*", f".{SUMMARY_FILE}.*"):

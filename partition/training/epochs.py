@@ -49,7 +49,7 @@ class Epochs:
         progress: dict[str, Any],
     ) -> None:
         self._job, self._trainer, self._course, self._folder = job, trainer, course, folder
-        history = progress.get("history", [])
+        history = folder.with_later_logs(progress["history"]) if folder and progress else []
         self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
         self.run._amend = self._log if folder else None
         self._tally, self._converged = Tally(**progress.get("tally", {})), progress.get("converged")

@@ -59,7 +59,7 @@ class _InStep:
 
     def advance(self, first: Position, most: int | None, on_step: OnStep, halted: Halted) -> None:
         weights, running, frozen = self._job.leaves(self.network)
-        fixed = frozen, *self._step.fixed[1:]
+        self._step.fixed = fixed = frozen, *self._step.fixed[1:]
         batches = map(self._load, self._batches.ahead(first, most))
         batch = next(batches, None)
         while batch is not None and not halted():

@@ -10,6 +10,8 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 import partition as pt
+from partition.report import runs_page
+from partition.storage import SavedRun
 
 pytestmark = pytest.mark.browser
 
@@ -118,3 +120,16 @@ def test_thousands_of_devices(browser, show, tmp_path):
     browser.find_element("id", "device").send_keys("4095")
     assert text(browser, "#status")[0].startswith("Device 4095, on host 511.")
     assert text(browser, "figure output")[0].startswith("part 16, halo ")
+
+
+def test_a_report_shows_names_as_text_and_its_curves_within_their_charts(browser, tmp_path):
+    name = "<img src=x onerror=alert(1)>"
+    history = [{"epoch": i, "step": i, "seconds": i, "loss": 9.0**-i, name: i} for i in (1, 2, 3)]
+    (tmp_path / "r.html").write_text(runs_page([SavedRun(name, history, None)]), "utf-8")
+    browser.get((tmp_path / "r.html").as_uri())
+    titles = [title.text for title in browser.find_elements("css selector", "h1, h2, img")]
+    assert titles == [name, "training loss (log scale)", name]
+    for chart in browser.find_elements("tag name", "svg"):
+        outer, inner = chart.rect, chart.find_element("tag name", "g").rect
+        assert outer["x"] < inner["x"] < inner["x"] + inner["width"] < outer["x"] + outer["width"]
+        assert inner["height"] > outer["height"] / 3

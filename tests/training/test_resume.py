@@ -163,6 +163,14 @@ def test_a_finished_run_is_returned_as_it_is_or_extended(folder, whole):
     assert names(folder) == ["step-12-epoch-2", "step-18-epoch-3"]
 
 
+def test_what_was_logged_after_the_end_is_kept(folder):
+    ended = train(folder, epochs=2)
+    ended.log(auc=0.5)
+    assert [line.get("auc") for line in train(folder).history] == [None, 0.5, None]
+    with pytest.raises(FileExistsError, match="has gone on since"):
+        ended.log(auc=0.6)
+
+
 def test_a_run_that_was_killed_before_its_summary_gets_one(folder):
     summary = json.loads((folder / "summary.json").read_text())
     (folder / "summary.json").unlink()
