@@ -90,3 +90,9 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that `writing` left when its process was killed."""
+    for draft in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}"):
+        draft.unlink()

@@ -49,12 +49,12 @@ class Job:
         while process.poll() is None and not until() and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def saving(self) -> bool:
-        return (self.out / "checkpoints/.draft").exists()
+    def drafts(self) -> set[Path]:
+        return {*self.out.glob("checkpoints/.draft-*")}
 
     def kill_once(self, devices: int, rng: random.Random, in_save: bool) -> bool:
         """Gives whether it was in the midst of a save."""
-        before = {*self.out.glob("checkpoints/step-*")}
+        before, stale = {*self.out.glob("checkpoints/step-*")}, self.drafts()
         process = self.start(devices)
         try:
             if in_save or rng.random() < 0.75:
@@ -63,13 +63,13 @@ class Job:
             else:  # perhaps while it starts, or reads its checkpoint
                 time.sleep(rng.uniform(1, 6))
             if in_save:
-                self.wait(process, self.saving)
+                self.wait(process, lambda: bool(self.drafts() - stale))
                 time.sleep(rng.uniform(0, 0.03))
             self.require(process.poll() is None, "it ended before it could be killed")
         finally:
             process.kill()
             process.wait(DEADLINE)
-        return self.saving()
+        return bool(self.drafts() - stale)
 
     def finish(self, devices: int) -> dict[str, np.ndarray]:
         process = self.start(devices)

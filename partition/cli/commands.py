@@ -204,7 +204,7 @@ def train(
         checkpoint_every=checkpoint_every,
     ).summary
     accuracy = summary["test_accuracy"]
-    result = f"loss {summary['loss']:.4f}" if accuracy is None else f"test accuracy {accuracy:.2%}"
+    result = f"loss {summary['loss']:#.4g}" if accuracy is None else f"test accuracy {accuracy:.2%}"
     result = f"converged with {result}" if summary.get("ended") == "converged" else result
     print(f"{result} at step {summary['steps']:,}, on the {summary['kernel']} kernel")
     print(f"saved in {out}")
@@ -279,7 +279,7 @@ def report(
     from partition.storage import read_run
 
     saved = [read_run(run) for run in runs]
-    if html and html.suffix.lower() not in (".html", ".htm") and html.exists():
+    if html and html.suffix.lower() not in (".html", ".htm") and html.is_file():
         raise UsageError(f"--html {html} would overwrite a file that is no page; name another")
     show(runs_view(saved))
     if html:

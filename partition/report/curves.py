@@ -57,31 +57,41 @@ def charts(runs: Sequence[SavedRun]) -> list[Chart]:
 
 
 def run_rows(runs: Sequence[SavedRun]) -> Rows:
-    titles = "run", "strategy", "state", "epochs", "steps", "seconds", "loss", "test accuracy"
-    return [[*titles, "examples/s", "staleness", "rejected"], *map(_row, runs)]
+    titles = "run", "strategy", "state", "epochs", "steps", "seconds", "loss", "accuracy"
+    columns = zip([*titles, "examples/s", "staleness", "rejected"], *map(_row, runs), strict=True)
+    filled = (column for i, column in enumerate(columns) if i < 3 or {*column[1:]} != {"-"})
+    return [[*row] for row in zip(*filled, strict=True)]
 
 
 def _row(run: SavedRun) -> list[str]:
     summary = run.summary or {}
-    facts = {"epoch": 0, "step": 0, "steps": 0} | (run.history[-1] if run.history else {})
+    facts = {"epoch": 0, "step": 0} | (run.history[-1] if run.history else {})
+    if is_number(facts.get("examples")) and facts["seconds"]:  # the mean, as in a summary
+        facts["examples_per_second"] = facts["examples"] / facts["seconds"]
     facts |= {"steps": facts["step"]} | summary
     strategy = "-"
     if "strategy" in summary:
         strategy = f"{summary['strategy']} {summary.get('replicas')}×{summary.get('devices')}"
     state = str(summary.get("ended", "epochs")) if run.summary else "unfinished"
     if failed := summary.get("failed_replicas"):
-        state += f", {failed} failed"
+        state += f", replicas lost: {failed}"
     stale, worst, rejected = (
         [line[key] for line in run.history if is_number(line.get(key))]
         for key in ("staleness", "worst_staleness", "rejected")
     )
-    forms = {"epoch": ",", "steps": ",", "seconds": ",.1f", "loss": ".4g", "test_accuracy": ".2%"}
+    forms = {
+        "epoch": ",.0f",
+        "steps": ",.0f",
+        "seconds": ",.1f",
+        "loss": ".4g",
+        "test_accuracy": ".2%",
+    }
     return [
         *(str(run.path), strategy, state.replace("epochs", "finished")),
         *(_number(facts.get(key), form) for key, form in forms.items()),
         _number(facts.get("examples_per_second"), ",.0f"),
-        f"{sum(stale) / len(stale):.1f}, at most {max(worst or stale)}" if stale else "-",
-        f"{sum(rejected):,}" if rejected else "-",
+        f"{sum(stale) / len(stale):.1f} (max {max(worst or stale)})" if stale else "-",
+        f"{sum(rejected):,}" if any(rejected) else "-",
     ]
 
 

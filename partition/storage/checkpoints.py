@@ -1,24 +1,27 @@
 """A run's checkpoints. Each is a folder with a JSON record and named arrays, which Orbax writes.
 
-A checkpoint gets its name only once it is whole, and has checksums, since Orbax keeps none.
+A checkpoint gets its name only once it is whole, and has its files' checksums: Orbax keeps none.
 """
 
+import errno
 import json
 import logging
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from partition.errors import UsageError
-from partition.formats import Format
+from partition.formats import Format, reading
 
 LazyArrays = dict[str, Callable[[], np.ndarray]]  # each call makes a copy, which nothing changes
 
@@ -26,6 +29,7 @@ _FORMAT = Format("checkpoint", 1)
 _RECORD = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)")
 _KEPT = 2
+_SLACK_BYTES = 1 << 18  # for Orbax's own files
 _BUNDLE_BYTES = 256 << 20  # arrays are written and read in bundles, so that few are in memory
 
 
@@ -34,23 +38,21 @@ class _DamagedError(Exception):
 
 
 class Checkpoint:
-    """One that has been read through and found whole."""
+    """One whose files have been read through and found whole."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._bundle = path, lru_cache(maxsize=1)(self._read_bundle)
+        self.path, self._bundle = path, lru_cache(maxsize=1)(partial(_read_bundle, path))
         try:
             text = (path / _RECORD).read_bytes()
-            _check_record(json.loads(text))  # first, so that damage is not taken for a new format
+            _check_record(text)  # first, so that damage is not taken for a newer format
             document = _FORMAT.parse(text, path)
-            self.record: dict[str, Any] = document["record"]
-            self._entries = {tuple(entry["name"]): entry for entry in document["arrays"]}
-            for entry in document["arrays"]:
-                if _checksum(self._array(entry)) != entry["crc32"]:
-                    raise _DamagedError("an array is not the one that was written")
-        except (UsageError, MemoryError, _DamagedError):
-            raise
-        except Exception as error:  # Orbax raises plain Exception too
-            raise _DamagedError(_brief(error)) from error
+            for name, checksum in document["files"].items():
+                if _checksum(path / name) != checksum:
+                    raise _DamagedError(f"{name} is not the file that was written")
+        except OSError as error:
+            raise _DamagedError(f"{Path(error.filename or path).name}: {error.strerror}") from error
+        self.record: dict[str, Any] = document["record"]
+        self._entries = {tuple(entry["name"]): entry for entry in document["arrays"]}
 
     def group(self, name: str) -> Mapping[str, np.ndarray]:
         """Its arrays are read when they are asked for."""
@@ -62,9 +64,10 @@ class Checkpoint:
             return np.empty(entry["shape"], np.float32)
         return np.asarray(self._bundle(int(entry["bundle"]))[entry["key"]]).reshape(entry["shape"])
 
-    def _read_bundle(self, number: int) -> dict[str, np.ndarray]:
-        with _orbax() as orbax:
-            return orbax.restore(self.path.resolve() / f"arrays-{number}")
+
+def _read_bundle(checkpoint: Path, number: int) -> dict[str, np.ndarray]:
+    with reading(checkpoint, "a checkpoint"), _orbax(checkpoint) as (orbax, folder):
+        return orbax.restore(folder / f"arrays-{number}")
 
 
 class _Group(Mapping[str, np.ndarray]):
@@ -85,11 +88,15 @@ class Checkpoints:
     """The folder of them. Only the holder of the run's lock may use it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path, self._closed = path, False
+
+    def close(self) -> None:
+        """The lock is gone, so a write that is still under way must come to nothing."""
+        self._closed = True
 
     def paths(self) -> list[Path]:
         """The newest first."""
-        names = {path: _NAME.fullmatch(path.name) for path in self._path.glob("step-*")}
+        names = {path: _NAME.fullmatch(path.name) for path in self.path.glob("step-*")}
         order = {path: [*map(int, name.groups())] for path, name in names.items() if name}
         return sorted(order, key=order.__getitem__, reverse=True)
 
@@ -113,8 +120,8 @@ class Checkpoints:
         if faults:
             found = "; ".join(f"{path.name}: {fault}" for path, fault in faults.items())
             raise UsageError(
-                f"every checkpoint in {self._path} is damaged ({found}); restore one from a copy, "
-                "or start a new run with weights=pt.load(run).get_weights()"
+                f"every checkpoint in {self.path} is damaged ({found}); restore one from a copy, "
+                "or start a new run with weights=pt.load(folder).get_weights()"
             )
         return None
 
@@ -122,18 +129,24 @@ class Checkpoints:
         self, step: int, epoch: int, record: dict[str, Any], groups: Mapping[str, LazyArrays]
     ) -> None:
         """Older checkpoints are removed only after this one is safe."""
-        final, draft = self._path / f"step-{step}-epoch-{epoch}", self._path / ".draft"
-        shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
+        for stale in self.path.glob(".draft-*"):  # of a run that was killed
+            shutil.rmtree(stale, ignore_errors=True)
+        draft = self.path / f".draft-{uuid.uuid4().hex[:8]}"
         try:
             draft.mkdir(parents=True)
-            arrays = _write_arrays(draft.resolve(), groups)
-            document = _FORMAT.stamp({"record": record, "arrays": arrays})
+            arrays = _write_arrays(draft, groups)
+            files = {
+                str(p.relative_to(draft)): _checksum(p) for p in draft.rglob("*") if p.is_file()
+            }
+            document = _FORMAT.stamp({"record": record, "arrays": arrays, "files": files})
             document["crc32"] = _checksum_of_record(document)
             (draft / _RECORD).write_text(json.dumps(document))
             for path in [*draft.rglob("*"), draft]:
                 _sync(path)
-            draft.rename(final)
-            _sync(self._path)
+            if self._closed:
+                return
+            draft.rename(self.path / f"step-{step}-epoch-{epoch}")
+            _sync(self.path)
             for old in self.paths()[_KEPT:]:
                 shutil.rmtree(old.rename(draft))  # so that none is ever half there
         finally:
@@ -148,36 +161,55 @@ def _write_arrays(folder: Path, groups: Mapping[str, LazyArrays]) -> list[dict[s
         array = groups[group][name]()
         place = {"bundle": number if array.size else None, "key": str(i)}
         entries.append({"name": [group, name], "shape": array.shape, **place})
-        entries[-1]["crc32"] = _checksum(array)
         if array.size:  # Orbax refuses empty ones
             bundle[str(i)] = array
-        if bundle and (
-            i + 1 == len(names) or sum(x.nbytes for x in bundle.values()) > _BUNDLE_BYTES
-        ):
-            with _orbax() as orbax:
-                orbax.save(folder / f"arrays-{number}", bundle)
+        size = sum(x.nbytes for x in bundle.values())
+        if bundle and (i + 1 == len(names) or size > _BUNDLE_BYTES):
+            if shutil.disk_usage(folder).free < size + _SLACK_BYTES:  # Orbax fails noisily
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with _orbax(folder) as (orbax, plain):
+                orbax.save(plain / f"arrays-{number}", bundle)
             bundle, number = {}, number + 1
     return entries
 
 
-def _orbax() -> Any:
+@contextmanager
+def _orbax(folder: Path) -> Iterator[tuple[Any, Path]]:
+    """A checkpointer, and a path to the folder that it can use."""
     import orbax.checkpoint as ocp  # which imports JAX
 
-    # Weights hardly compress.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    def of_other_work(record: logging.LogRecord) -> bool:
+        return folder.name not in record.getMessage()
+
+    with ExitStack() as stack:
+        # Orbax logs a traceback from each of its threads for an error that it also raises.
+        logging.getLogger("absl").addFilter(of_other_work)
+        stack.callback(logging.getLogger("absl").removeFilter, of_other_work)
+        path = folder.resolve()
+        if re.search(r"[\[\\]", str(path)):  # which it would take for a pattern, or a separator
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), folder.name)
+            path.symlink_to(folder.resolve())
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights hardly compress
+        yield stack.enter_context(ocp.Checkpointer(handler)), path
 
 
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.ravel().view(np.uint8).data)
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checksum_of_record(document: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({k: v for k, v in document.items() if k != "crc32"}).encode())
 
 
-def _check_record(document: dict[str, Any]) -> None:
-    if _checksum_of_record(document) != document["crc32"]:
-        raise _DamagedError(f"{_RECORD} is not the one that was written")
+def _check_record(text: bytes) -> None:
+    with suppress(ValueError, LookupError, AttributeError):
+        if _checksum_of_record(document := json.loads(text)) == document["crc32"]:
+            return
+    raise _DamagedError(f"{_RECORD} is not the file that was written")
 
 
 def _sync(path: Path) -> None:
@@ -186,9 +218,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _brief(error: Exception) -> str:
-    return (
-        f"{type(error).__name__}: {str(error).splitlines()[0][:120]}" if str(error) else repr(error)
-    )

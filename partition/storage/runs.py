@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +18,7 @@ from partition.formats import (
     SUMMARY_FILE,
     Format,
     reading,
+    remove_drafts,
     writing,
 )
 from partition.planning import Plan
@@ -61,7 +63,10 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.checkpoints.close()
         if not (self._has(NETWORK_FILE) or self.checkpoints.paths()):
+            with suppress(OSError):  # unless it is absent, or something else is in it
+                self.checkpoints.path.rmdir()
             for name in self._made:
                 (self.path / name).unlink(missing_ok=True)
         fcntl.flock(self._locked, fcntl.LOCK_UN)  # a forked process may have the file open too
@@ -71,7 +76,8 @@ class RunFolder:
         return self.checkpoints.newest() if self._resume else None
 
     def summary(self) -> dict[str, Any] | None:
-        return _read_summary(self.path)
+        """None unless the run is finished, and its network is there."""
+        return _read_summary(self.path) if self._has(NETWORK_FILE) else None
 
     def with_later_logs(self, history: list[Line]) -> list[Line]:
         """A checkpoint's history lacks what the user logged after the run had ended."""
@@ -83,10 +89,11 @@ class RunFolder:
 
     def begin(self, history: Sequence[Line]) -> None:
         """The run goes on after `history`. Later lines are of work that was lost."""
-        for stale in (SUMMARY_FILE, f".{NETWORK_FILE}.*", f".{PLAN_FILE}.*", f".{SUMMARY_FILE}.*"):
-            for path in self.path.glob(stale):
-                path.unlink()
+        (self.path / SUMMARY_FILE).unlink(missing_ok=True)
+        for name in (NETWORK_FILE, PLAN_FILE, SUMMARY_FILE):
+            remove_drafts(self.path / name)
         self._plan.save(self.path / PLAN_FILE)
+        self.checkpoints.path.mkdir(exist_ok=True)
         with (self.path / METRICS_FILE).open("r+b") as file:  # in place, as it holds the lock
             file.write(b"".join(map(_encode, history)))
             file.truncate()
@@ -139,9 +146,10 @@ class RunFolder:
             )
         if resumable:
             raise OccupiedError(f"{path} holds an unfinished run; {other}")
-        # What a run leaves if it is killed before its first checkpoint.
-        restarts = self._resume and self._has(METRICS_FILE)
-        restarts &= self._has(PLAN_FILE) or not self._has(NETWORK_FILE)
+        # What a run leaves if it is killed before its first checkpoint, or before its first step.
+        empty = self._has(METRICS_FILE) and not (path / METRICS_FILE).stat().st_size
+        begun = self.checkpoints.path.is_dir() and self._has(PLAN_FILE)
+        restarts = self._resume and (begun or (empty and not self._has(NETWORK_FILE)))
         for name in () if restarts else (NETWORK_FILE, METRICS_FILE):
             if self._has(name):
                 raise OccupiedError(
@@ -164,7 +172,8 @@ def read_run(path: Path) -> SavedRun:
     """The run may still be going."""
     metrics, history = path / METRICS_FILE, []
     if not metrics.exists():
-        raise MissingError(f"{path} holds no {METRICS_FILE}; give the folder of a run")
+        fault = f"holds no {METRICS_FILE}" if path.is_dir() else "is no folder"
+        raise MissingError(f"{path} {fault}; give the folder of a run")
     with reading(metrics, "a run's metrics"):
         lines = metrics.read_text("utf-8-sig").split("\n")
     for number, text in enumerate(lines, 1):

@@ -7,18 +7,21 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from partition.data import Examples, Position
 from partition.errors import TrainingError
 from partition.runtime.devices import to_parts
 from partition.storage import RUN_FORMAT, RunFolder
+from partition.storage.runs import Line
 from partition.training.accuracy import accuracy
 from partition.training.interrupts import Interrupts
-from partition.training.job import Job, Outcome, Trainer
+from partition.training.job import Job, Leaves, Outcome, Trainer
 from partition.training.progress import Display
 from partition.training.run import Run, Tally
 from partition.training.saving import Saver, explaining
@@ -51,9 +54,10 @@ class Epochs:
         self._job, self._trainer, self._course, self._folder = job, trainer, course, folder
         history = folder.with_later_logs(progress["history"]) if folder and progress else []
         self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
-        self.run._amend = self._log if folder else None
+        self.run._amend = partial(_log, folder)  # a method would keep the trainer alive
         self._tally, self._converged = Tally(**progress.get("tally", {})), progress.get("converged")
         self._failed_before = progress.get("failed_replicas", 0)
+        self._settings_before, self._begun = progress.get("settings", {}), False
         self._rejections = deque[bool](maxlen=_WATCHED)
         self._interrupts = Interrupts(wanted=folder is not None)
         self._saver = folder and Saver(folder, job, trainer, self.run.step, self.run.epoch)
@@ -63,16 +67,20 @@ class Epochs:
     def go(self) -> Run:
         run, folder, saver = self.run, self._folder, self._saver
         if folder and self._ended() and (summary := folder.summary()):
+            self._display.say(f"{folder.path} has ended after {run.epoch} epochs; nothing to do")
             run.summary = summary
             return run
+        if run.step:
+            self._display.say(f"resuming after {run.epoch} of {self._course.epochs} epochs")
+        for name, was in self._settings_before.items():
+            if (now := self._course.facts.get(name, was)) != was:
+                self._display.say(f"  {name} is now {now}, and was {was}")
         with ExitStack() as stack:
             stack.enter_context(self._display)
             stack.enter_context(self._interrupts)
-            if folder and saver:
-                with explaining(folder, "the plan"):
-                    folder.begin(run.history)
+            if saver:
                 stack.enter_context(saver)
-                stack.push(self._let_saver_finish)
+                stack.callback(self._wait_for_saver)
             while not self._ended():
                 while self._tally.start < len(self._job.examples):
                     self._advance()
@@ -116,6 +124,7 @@ class Epochs:
     def _on_step(self, outcome: Outcome) -> None:
         self.run.step += 1
         self._interrupts.deferring = True  # there is now something to lose
+        self._begin()
         if outcome.loss is not None and not math.isfinite(outcome.loss):
             raise self._diverged(f"the loss is {outcome.loss}")
         self._rejections.append(outcome.loss is None)
@@ -130,36 +139,38 @@ class Epochs:
 
     def _diverged(self, what: str) -> TrainingError:
         fix = "lower the learning rate, or scale the input with pt.Rescale"
+        fix += ", and start anew in another folder" * bool(self._folder and self.run.epoch)
         return TrainingError(f"{what} at step {self.run.step}; {fix}")
 
     def _end_epoch(self) -> None:
         run, every, before = self.run, self._course.checkpoint_every, self._progress()
         self._save_network()
+        leaves = self._job.leaves(run.network)
         try:
             line = self._tally.line(run) | {"test_accuracy": self._test()}
             run.epoch, self._tally = run.epoch + 1, Tally()
             run.history.append(line)
-            self._log(line)
+            _log(self._folder, line)
             self._summarise(line["test_accuracy"])
-            self._call_back()
+            self._call_back(leaves)
         except BaseException:
-            # A fault in the test data or in the caller's code loses no step.
-            if not self._interrupts.pending:
+            # A fault in the test data or in the caller's code loses no step, and changes no weight.
+            nnx.update(run.network, *({"layers": group} for group in leaves))
+            if not self._interrupts.impatient:
                 self._checkpoint(before)
             raise
+        del leaves  # of which the trainer may have made a copy
         self._display.end_epoch(line)
         if not every or run.step % every == 0 or self._ended():
             self._checkpoint(self._progress())
         if not self._ended():
             self._obey_signal()
 
-    def _call_back(self) -> None:
+    def _call_back(self, before: Leaves) -> None:
         if self._course.on_epoch is None:
             return
-        before = self._job.leaves(self.run.network)
         self._course.on_epoch(self.run)
         same = jax.tree.map(lambda a, b: a is b, before, self._job.leaves(self.run.network))
-        del before
         self._trainer.adopt(changed := not jax.tree.all(same))
         if changed:
             self._converged = False
@@ -189,9 +200,8 @@ class Epochs:
             self._summarise(self._test())
             self._save_network()
         self.run.summary["ended"] = self._ended()
-        if self._folder and self._saver:
-            self._interrupts.halted()
-            self._saver.wait()
+        if self._folder:
+            self._wait_for_saver()
             with explaining(self._folder, "the summary"):
                 self._folder.finish(self.run.summary)
 
@@ -200,33 +210,44 @@ class Epochs:
             "step": self.run.step,
             "history": [*map(copy.copy, self.run.history)] if self._saver else [],
             "tally": asdict(self._tally),
+            "settings": self._course.facts,
             "converged": bool(self._converged),
             "failed_replicas": self._failed_before + self._trainer.failed_replicas,
         }
 
     def _checkpoint(self, progress: dict[str, Any]) -> None:
         if self._saver:
-            self._saver.save(progress["step"], len(progress["history"]), progress)
+            with self._interrupts.saving():
+                self._saver.save(progress["step"], len(progress["history"]), progress)
+
+    def _wait_for_saver(self) -> None:
+        if self._saver and not self._interrupts.impatient:
+            with self._interrupts.saving():
+                self._saver.wait()
 
     def _obey_signal(self) -> None:
-        if (number := self._interrupts.pending) and self._saver:
-            self._interrupts.halted()
+        if number := self._interrupts.pending:
             self._checkpoint(self._progress())
-            self._saver.wait()
+            self._wait_for_saver()
             self._display.saved_step = self.run.step
             self._save_network()
             self._interrupts.deliver(number)
 
-    def _let_saver_finish(self, *_: Any) -> None:
-        if self._saver and not self._interrupts.pending:
-            self._saver.wait()
+    def _begin(self) -> None:
+        """Not before a step has worked, so that a mistake leaves a finished run as it is."""
+        if self._folder and not self._begun:
+            with explaining(self._folder, "the plan"):
+                self._folder.begin(self.run.history)
+        self._begun = True
 
     def _save_network(self) -> None:
+        self._begin()
         if self._folder:
-            with explaining(self._folder, "the network"):
+            with explaining(self._folder, "the network"), self._interrupts.saving():
                 self._folder.save(self.run.network._get_layer)
 
-    def _log(self, line: dict[str, Any], instead_of: dict[str, Any] | None = None) -> None:
-        if self._folder:
-            with explaining(self._folder, "the metrics"):
-                self._folder.log(line, instead_of)
+
+def _log(folder: RunFolder | None, line: Line, instead_of: Line | None = None) -> None:
+    if folder:
+        with explaining(folder, "the metrics"):
+            folder.log(line, instead_of)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
-STEP_SECONDS = 120.0  # after a signal, a run that takes longer to halt ends with no new checkpoint
+STEP_SECONDS = 120.0  # after a signal, a run that takes longer to halt is broken off
 
 
 class Interrupts:
@@ -20,8 +20,9 @@ class Interrupts:
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {}
-        self._timer, self._overdue = threading.Timer(STEP_SECONDS, self._give_up), False
-        self.deferring = False
+        self._timer = threading.Timer(STEP_SECONDS, self._give_up)
+        self._process, self._overdue, self._saving = os.getpid(), False, False
+        self.deferring = self.impatient = False
         self.pending: int | None = None
 
     def __enter__(self) -> Self:
@@ -37,9 +38,15 @@ class Interrupts:
         if self.pending and kind is None:
             self.deliver(self.pending)
 
-    def halted(self) -> None:
-        """The run has halted, and saving may take as long as it needs."""
-        self._timer.cancel()
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A save may take as long as it needs. The time to halt starts anew after it."""
+        self._saving = True
+        try:
+            yield
+        finally:
+            self._saving = False
+            self._start_timer()
 
     def deliver(self, number: int) -> NoReturn:
         """As an exception, so that the caller's clean-up runs. A handler of theirs comes first."""
@@ -48,15 +55,27 @@ class Interrupts:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _handle(self, number: int, _: object) -> None:
-        if not self.deferring or self._overdue or (self.pending and number == signal.SIGINT):
+        if os.getpid() != self._process:  # a forked worker, which has nothing to save
+            signal.signal(number, self._previous[number])
+            return signal.raise_signal(number)
+        if self._overdue:
+            self._overdue = False
+            return None if self._saving else self.deliver(number)
+        self.impatient |= bool(self.pending) and number == signal.SIGINT
+        if self.impatient or not self.deferring:
             self.deliver(number)
         if not self.pending:  # schedulers may send SIGTERM more than once
             self.pending = number
-            self._timer.start()
-            if (
-                number == signal.SIGINT
-            ):  # not through a stream, which may be in the midst of a write
+            self._start_timer()
+            # Not through a stream, which may be in the midst of a write.
+            if number == signal.SIGINT:
                 os.write(2, b"\nsaving a checkpoint; press Ctrl-C again to quit without it\n")
+
+    def _start_timer(self) -> None:
+        if self.pending:
+            self._timer.cancel()
+            self._timer = threading.Timer(STEP_SECONDS, self._give_up)
+            self._timer.start()
 
     def _give_up(self) -> None:
         self._overdue = True

@@ -89,7 +89,7 @@ def train(
     start = {} if weights is None else check_weights("weights", plan._graph, weights)
     loss, labels = choose_loss(loss, plan.model)
     check_capacity(plan, strategy, optimizer, frozen)
-    folder = None if out is None else RunFolder(Path(out), plan, resume)
+    folder = None if out is None else RunFolder(Path(out).absolute(), plan, resume)
     examples, test = _open(plan.model, data, test_data, labels)
     job = Job(plan, examples, loss, optimizer, seed, start, frozen)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}

@@ -11,7 +11,7 @@ from partition.storage.runs import OWN_METRICS
 class Display:
     def __init__(self, epochs: int, examples: int, ended: int, done: int) -> None:
         """A run that is resumed has `ended` some epochs, and is `done` with some examples."""
-        self._epochs, self._ended, self._resumed = epochs, ended, done > 0
+        self._epochs, self._ended = epochs, ended
         self.saved_step: int | None = None
         console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = Progress(
@@ -32,8 +32,6 @@ class Display:
         )
 
     def __enter__(self) -> Self:
-        if self._resumed:
-            self._bar.console.print(f"resuming after {self._ended} of {self._epochs} epochs")
         self._bar.start()
         return self
 
@@ -44,16 +42,19 @@ class Display:
             text = f"interrupted after {self._ended} of {self._epochs} epochs"
             if self.saved_step is not None:
                 text += f"; resume=True (--resume) goes on from step {self.saved_step:,}"
-            self._bar.console.print(text, soft_wrap=True)
+            self.say(text)
+
+    def say(self, text: str) -> None:
+        self._bar.console.print(text, soft_wrap=True)
 
     def advance(self, epoch: int, examples: int, loss: float) -> None:
         speed = self._bar.tasks[0].speed
-        state = f"loss {loss:.4f}" + (f"  {speed:,.0f} examples/s" if speed else "")
+        state = f"loss {loss:#.4g}" + (f"  {speed:,.0f} examples/s" if speed else "")
         self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)
 
     def end_epoch(self, line: dict[str, Any]) -> None:
         self._ended = line["epoch"]
-        text = f"{self._name(line['epoch'])}  loss {line['loss']:.4f}"
+        text = f"{self._name(line['epoch'])}  loss {line['loss']:#.4g}"
         if line["test_accuracy"] is not None:
             text += f"  test accuracy {line['test_accuracy']:.2%}"
         text += f"  {line['examples_per_second']:,.0f} examples/s"
@@ -63,7 +64,7 @@ class Display:
             text += f"  {line['rejected']:,} rejected as not finite"
         logged = {k: v for k, v in line.items() if k not in OWN_METRICS and v is not None}
         text += "".join(f"  {name} {value:.4g}" for name, value in logged.items())
-        self._bar.console.print(text, soft_wrap=True)
+        self.say(text)
 
     def _name(self, epoch: int) -> str:
         return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"

@@ -41,7 +41,7 @@ def check_same_run(checkpoint: Checkpoint, job: Job) -> None:
         if now != was:
             raise UsageError(
                 f"resume: {name} is {now!r}, but it was {was!r} for the run in {folder}; keep "
-                "that, or start a new run with weights=pt.load(run).get_weights()"
+                "that, or start a new run with weights=pt.load(folder).get_weights()"
             )
 
 

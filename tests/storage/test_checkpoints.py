@@ -27,6 +27,19 @@ def test_the_newest_two_are_kept(tmp_path):
     np.testing.assert_equal(dict(newest.group("a/b")), ARRAYS)
 
 
+@pytest.mark.parametrize("name", ["lr[0.1]", "back\\slash", "é & {a} #?*%20"])
+def test_any_folder_name_will_do(tmp_path, name):
+    write(tmp_path / name, 1)
+    np.testing.assert_equal(dict(Checkpoints(tmp_path / name).newest().group("a/b")), ARRAYS)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_write_that_outlives_its_run_comes_to_nothing(tmp_path):
+    folder = Checkpoints(tmp_path)
+    folder.write(1, 0, {}, {"a": {"w": lambda: folder.close() or ARRAYS["w"]}})
+    assert not [*tmp_path.iterdir()]
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
@@ -38,7 +51,7 @@ def flip(path):
     [flip, lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])],
     ids=["flip", "remove", "cut"],
 )
-def test_damage_to_any_file_is_found_or_does_no_harm(tmp_path, damage):
+def test_damage_to_any_file_is_found(tmp_path, damage):
     write(whole := tmp_path / "whole", 1)
     write(whole, 2)
     steps = []
@@ -48,7 +61,7 @@ def test_damage_to_any_file_is_found_or_does_no_harm(tmp_path, damage):
         found = Checkpoints(copy).newest()
         np.testing.assert_equal(dict(found.group("a/b")), ARRAYS)
         steps.append(found.record["step"])
-    assert steps.count(1) >= 3
+    assert set(steps) == {1}
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):

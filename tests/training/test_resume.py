@@ -1,13 +1,19 @@
 """A run that is broken off and resumed, against one that is not."""
 
+import gc
 import json
 import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
+import time
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -184,12 +190,27 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(folder, 
     with pytest.raises(FileExistsError, match="has no checkpoint to resume from"):
         train(folder)
     (folder / "summary.json").unlink()
+    with pytest.raises(FileExistsError, match="of other work"):  # its checkpoints were removed
+        train(folder)
+    (folder / "checkpoints").mkdir()
     with pytest.raises(ValueError, match="another model"):
         train(folder, model=SMOOTH)
     assert_same(train(folder), whole)
 
 
-def test_a_saved_network_is_not_taken_for_a_run(whole, tmp_path):
+def test_changed_settings_are_said_and_a_lost_network_comes_back(folder, capsys, monkeypatch):
+    (folder / "network.npz").unlink()
+    monkeypatch.chdir(folder)
+    run = train(".", epochs=2, batch_size=4)
+    assert "batch_size is now 4, and was 8" in capsys.readouterr().err
+    assert_close(pt.load(folder).get_weights(), run.network.get_weights(), 0)
+    assert train(".", on_epoch=lambda run: os.chdir("..")).epoch == 3
+
+
+def test_other_work_is_not_taken_for_a_run(whole, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("another program's")
+    with pytest.raises(FileExistsError, match=r"metrics\.jsonl of other work"):
+        train(tmp_path)
     whole.network.save(tmp_path)
     with pytest.raises(FileExistsError, match=r"network\.npz of other work"):
         train(tmp_path)
@@ -199,6 +220,7 @@ def test_a_saved_network_is_not_taken_for_a_run(whole, tmp_path):
     ("options", "message"),
     [
         ({"model": SMOOTH}, "was saved for another model: it has BatchNorm|batch_norm"),
+        ({"loss": lambda net, batch: 0.0}, "one value for each example"),
         ({"seed": 1}, "seed is 1, but it was 0"),
         ({"data": (X[1:], Y[1:])}, "training examples is 43, but it was 44"),
         ({"trainable": "conv"}, r"trainable is \['conv'\]"),
@@ -228,9 +250,17 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert train(tmp_path, epochs=1, on_epoch=on_epoch).epoch == 1
 
 
-def test_an_error_in_on_epoch_loses_no_step(whole, tmp_path):
-    with pytest.raises(ZeroDivisionError):
-        train(tmp_path, on_epoch=lambda run: 1 / (2 - run.epoch))
+@pytest.mark.parametrize("signalled", [False, True])
+def test_an_error_in_on_epoch_loses_no_step(whole, tmp_path, signalled):
+    def on_epoch(run):
+        if run.epoch == 2:
+            run.network.set_weights({"conv": {"bias": np.zeros(3)}})
+            if signalled:  # which may have ended a worker of the user's
+                terminate()
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        train(tmp_path, on_epoch=on_epoch)
     data, called = Data(), []
     assert_same(train(tmp_path, data, on_epoch=lambda run: called.append(run.epoch)), whole)
     assert (called, len(data.reads) - 1) == ([2, 3], 6)
@@ -290,6 +320,49 @@ def test_a_second_ctrl_c_or_a_step_that_never_ends_does_not_wait(tmp_path, monke
         train(tmp_path, Data(4, stuck))
 
 
+def test_the_deadline_after_a_signal_does_not_cut_a_save_short(tmp_path, monkeypatch):
+    write = Checkpoints.write
+
+    def slow(*arguments):
+        terminate()
+        time.sleep(2)
+        write(*arguments)
+
+    monkeypatch.setattr(interrupts, "STEP_SECONDS", 1)
+    monkeypatch.setattr(saving, "has_room_for_a_copy", lambda size: False)
+    monkeypatch.setattr(Checkpoints, "write", slow)
+    with pytest.raises(SystemExit):
+        train(tmp_path)
+    assert names(tmp_path) == ["step-6-epoch-1"]
+
+
+def test_a_forked_worker_can_still_be_terminated():
+    script = """
+import multiprocessing, time
+from partition.training.interrupts import Interrupts
+
+with Interrupts(wanted=True) as interrupts:
+    interrupts.deferring = True
+    forking = multiprocessing.get_context("fork")
+    ready = forking.Event()
+    worker = forking.Process(target=lambda: (ready.set(), time.sleep(30)))
+    worker.start()
+    ready.wait(30)
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == -15
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_the_result_keeps_neither_the_data_nor_the_trainer(tmp_path):
+    data = Data()
+    run, kept = train(tmp_path, data, model=SMOOTH, epochs=1), weakref.ref(data)
+    del data
+    gc.collect()
+    assert (kept(), run.epoch) == (None, 1)
+
+
 def test_a_damaged_newest_checkpoint_is_named_and_passed_over(folder, whole, caplog):
     for path in folder.glob("checkpoints/step-12*/arrays-0/**/d/*"):
         path.write_bytes(path.read_bytes()[:100])
@@ -318,14 +391,33 @@ def no_file_larger_than(size):
 
 
 @pytest.mark.parametrize(("every", "what"), [(None, "the network"), (1, "a checkpoint")])
-def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(tmp_path, capsys, every, what):
+def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(
+    tmp_path, monkeypatch, every, what
+):
     model = pt.sequential((7, 2), pt.Dense(2000), pt.Dense(3))
     train(tmp_path, model=model, epochs=1)
-    message = rf"^{what} could not be written in .*\(File too large\); .*step-6-epoch-1 is whole"
-    with no_file_larger_than(50_000), pytest.raises(RuntimeError, match=message):
-        train(tmp_path, model=model, checkpoint_every=every)
+    reason = "No space left on device" if every else "File too large"
+    message = rf"^{what} could not be written in .*\({reason}\); .*step-6-epoch-1 is whole"
+    with monkeypatch.context() as patch, no_file_larger_than(50_000):
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+        with pytest.raises(RuntimeError, match=message):
+            train(tmp_path, model=model, checkpoint_every=every)
     assert not [*tmp_path.rglob(".*")]
     assert_same(train(tmp_path, model=model), train(None, model=model))
+
+
+def test_a_quota_that_is_met_within_orbax_is_explained_too(tmp_path):
+    script = """
+import resource, sys, partition.cli
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+sys.argv[1:] = "train digits --data digits --out . --checkpoint-every 1".split()
+partition.cli.main()
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, [*tmp_path.iterdir()]) == (1, [])
+    assert "(File too large); there is no checkpoint yet, so make room" in done.stderr
+    assert "site-packages/orbax" not in done.stderr
 
 
 def test_a_run_outside_the_main_thread(tmp_path):

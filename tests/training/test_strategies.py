@@ -211,6 +211,13 @@ def test_the_others_take_over_the_data_of_a_replica_that_fails(n_push, caplog):
     assert "Replica 1 failed, and the others take over its data. OSError: its cable" in caplog.text
 
 
+def test_an_error_in_a_shard_is_not_blamed_on_the_replicas(caplog):
+    broken = optax.GradientTransformation(lambda weights: (), lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"a parameter shard failed\. ZeroDivisionError"):
+        pt.train(MODEL, (X, Y), epochs=1, optimizer=broken, strategy=pt.Downpour(2))
+    assert "take over" not in caplog.text
+
+
 def test_staleness_is_measured():
     def staleness(strategy):
         line = pt.train(MODEL, (X, Y), epochs=2, batch_size=1, strategy=strategy).history[1]
@@ -220,6 +227,25 @@ def test_staleness_is_measured():
     mean, worst = staleness(pt.Downpour(1, n_fetch=4, overlap=False))
     assert (mean, worst) == (pytest.approx(np.mean(np.arange(29) % 4)), 3)
     assert 0 < staleness(pt.Downpour(4, max_staleness=0))[1] <= 3
+
+
+def test_a_replica_that_compiles_late_does_not_push_a_stale_gradient():
+    reads, others_done, traces = [], threading.Event(), []
+
+    def on_read(indices):
+        reads.append(indices)
+        if len(reads) == len(X):
+            others_done.set()
+
+    def loss(net, batch):
+        traces.append(threading.current_thread().name)
+        assert traces[-1] == "replica 0" or others_done.wait(60)
+        return total(net, batch)
+
+    options = {"batch_size": 1, "strategy": pt.Downpour(2, overlap=False), "loss": loss}
+    model = pt.sequential((5, 5, 1), pt.Local(1, 1))
+    run = pt.train(model, Watched(on_read), epochs=1, **options)
+    assert (run.history[0]["worst_staleness"] <= 2, len(traces)) == (True, 2)
 
 
 @pytest.mark.parametrize("poison", [np.nan, 1e30])  # whose square is not finite

@@ -15,6 +15,10 @@ STALL_SECONDS = 1800.0
 POLL_SECONDS = 0.1  # some platforms deliver no signal during a wait
 
 
+class ShardError(TrainingError):
+    """A shard has failed, which no replica can make up for."""
+
+
 class Actor(Protocol):
     """An object that lives elsewhere. Arguments and results are plain data and NumPy arrays."""
 

@@ -17,7 +17,7 @@ from typing import Any
 from partition.data import Position
 from partition.errors import TrainingError, UsageError
 from partition.training.server import actors
-from partition.training.server.actors import POLL_SECONDS, Actor, ask_all
+from partition.training.server.actors import POLL_SECONDS, Actor, ShardError, ask_all
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Order, Receipt
 
@@ -178,8 +178,8 @@ class Crew:
         return [receipt for receipt in current if self._open.pop(receipt.task, None) is not None]
 
     def _lose(self, member: _Member, error: BaseException) -> None:
-        # A mistake in the data or the loss is no replica's fault, and nor is Ctrl-C.
-        if isinstance(error, UsageError) or not isinstance(error, Exception):
+        # A mistake in the data or the loss is no replica's fault, nor is a shard's, or Ctrl-C.
+        if isinstance(error, UsageError | ShardError) or not isinstance(error, Exception):
             raise error
         member.failed = True
         self._errors.append(error)

@@ -16,7 +16,7 @@ from partition.runtime.program import ByLayer
 from partition.training.division import Division
 from partition.training.job import Job, Leaves
 from partition.training.objective import Objective
-from partition.training.server.actors import Actor, answers
+from partition.training.server.actors import Actor, ShardError, answers
 from partition.training.server.shards import Push
 
 
@@ -69,6 +69,7 @@ class Replica:
             return jnp.where(jnp.isfinite(squares), loss, jnp.nan), gradient, running
 
         self._gradient = jax.jit(gradient, out_shardings=(None, trained, running))
+        self._compiled = False
         self._round = self._abandoned = -1
         self._age = 0  # the batches since a fetch began
         self._versions: list[int] = []
@@ -89,6 +90,8 @@ class Replica:
             if order.round <= self._abandoned:
                 return self._settle()
             batch = self._batches[position]
+            if not self._compiled:
+                self._compile(batch)
             self._refresh()
             if versions is None:
                 versions = self._versions
@@ -111,6 +114,13 @@ class Replica:
         """Others have finished that round."""
         self._abandoned = round
 
+    def _compile(self, batch: Batch) -> None:
+        """And then fetches again, since the others may have made any number of updates."""
+        self._gradient.lower(self._leaves, self._tables, batch).compile()
+        self._compiled = True
+        self._start_fetch()
+        self._end_fetch()
+
     def _refresh(self) -> None:
         """Before a batch. A fetch that overlaps is used now if it is there, or else next time."""
         self._end_fetch()
@@ -126,7 +136,7 @@ class Replica:
 
     def _end_fetch(self) -> None:
         if self._fetching:
-            *groups, versions = zip(*answers(self._fetching), strict=True)
+            *groups, versions = zip(*_from_shards(self._fetching), strict=True)
             trained, running, frozen = map(self._division.join, groups)
             self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
             self._versions, self._fetching = list(versions), []
@@ -150,7 +160,14 @@ class Replica:
         if self._pushing is None:
             return []
         (receipt, pushes), self._pushing = self._pushing, None
-        return [receipt._replace(staleness=max(answers(pushes)))]
+        return [receipt._replace(staleness=max(_from_shards(pushes)))]
+
+
+def _from_shards(calls: list[Future[Any]]) -> list[Any]:
+    try:
+        return answers(calls)
+    except Exception as error:
+        raise ShardError(f"a parameter shard failed. {type(error).__name__}: {error}") from error
 
 
 @jax.jit

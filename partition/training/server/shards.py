@@ -55,7 +55,9 @@ class Shard:
 
     def push(self, push: Push) -> int:
         """Gives the staleness: how many updates came between the push's weights and it."""
-        if push.round != self._round:
+        if push.round > self._round:
+            raise RuntimeError(f"round {push.round} was never opened on this shard")
+        if push.round < self._round:
             return 0
         if push.task not in self._staleness:
             staleness = self._holding.version - push.version
