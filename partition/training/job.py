@@ -49,6 +49,12 @@ class Job:
     weights: Weights = field(default_factory=dict)  # to start from
     frozen: tuple[str, ...] = ()  # the layers that may not change
 
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        """The layers with weights that may change, in the model's order."""
+        layers = self.plan._graph.layers
+        return tuple(node.name for node in layers if node.weights and node.name not in self.frozen)
+
     def network(self, mesh: Mesh | None = None) -> Network:
         """As training starts. It is in inference mode, for testing and for the caller."""
         network = Network(self.plan, rngs=nnx.Rngs(self.seed), mesh=mesh)

@@ -20,8 +20,7 @@ class Objective:
     def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
         self._job, self._drops = job, network.dropout is not None
         self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
-        trained = (layer for layer in network._program.layouts if layer not in job.frozen)
-        self._summing = Summing(all_reduce, tuple(trained)) if all_reduce else None
+        self._summing = Summing(all_reduce, job.trainable) if all_reduce else None
 
     def gradient(
         self, leaves: Leaves, tables: Any, batch: Batch, examples: int | None = None

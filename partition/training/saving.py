@@ -25,11 +25,10 @@ PERIOD_SECONDS = 600.0  # within an epoch, unless the caller asks for every so m
 
 def _identity(job: Job) -> dict[str, Any]:
     """What must stay the same when a run goes on, by what its caller knows it as."""
-    weighted = (node.name for node in job.plan._graph.layers if node.weights)
     return {
         "seed": job.seed,
         "the number of training examples": len(job.examples),
-        "trainable": [name for name in weighted if name not in job.frozen],
+        "trainable": [*job.trainable],
         "the method": "L-BFGS" if job.optimizer is None else "gradient descent",
     }
 

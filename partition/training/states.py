@@ -52,6 +52,7 @@ def import_state(
     """Trees `like` the given ones. A leaf that mirrors a weight is on the network's devices if
     there is one tree, and every other leaf is NumPy."""
     program, leaves = network._program, _leaves(like)
+    division = Division(program)
     names = [jax.tree_util.keystr(path) for path, _ in leaves]
     if unmatched := sorted(set(names) ^ set(saved)):
         has = "lacks" if unmatched[0] in names else "has"
@@ -67,7 +68,7 @@ def import_state(
             layout = program.layouts[found[0]][found[1]]
             if array.shape == layout.shape:
                 leaf = layout.scatter(program.mesh, array).astype(wanted[0].dtype)
-                return [leaf] if len(wanted) == 1 else Division(program).pieces(*found, leaf)
+                return [leaf] if len(wanted) == 1 else division.pieces(*found, leaf)
         else:
             shapes = [_plain(piece).shape for piece in wanted]
             ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
