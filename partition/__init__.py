@@ -35,13 +35,14 @@ if TYPE_CHECKING:
     from partition.interop import from_flax, from_keras, to_flax
     from partition.planning import Hardware, Plan, plan
     from partition.runtime import Network, load, use_cpu_devices
-    from partition.training import Downpour, Sandblaster, Sync, train
+    from partition.training import ClusterError, Downpour, Sandblaster, Sync, train
 
 __all__ = [
     "Activation",
     "Add",
     "AvgPool",
     "BatchNorm",
+    "ClusterError",
     "Concat",
     "Conv",
     "Custom",

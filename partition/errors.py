@@ -22,6 +22,10 @@ class TrainingError(RuntimeError):
     """A run that started well cannot go on."""
 
 
+class ClusterError(TrainingError):
+    """A cluster has lost more than a run can make up for, or has no room for it."""
+
+
 def whole_number(place: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """`value` as an int, if it is one and in range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

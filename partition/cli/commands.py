@@ -136,7 +136,11 @@ def train(
     ] = None,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
     hardware: HardwareName = None,
-    backend: Annotated[str, Option(help="Where replicas run: threads.")] = "threads",
+    backend: Annotated[str, Option(help="Where replicas run: threads or ray.")] = "threads",
+    address: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="ray: the cluster.  [default: RAY_ADDRESS, or a new one]"),
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on from RUN's newest checkpoint, if it has one.")
     ] = False,
@@ -171,6 +175,7 @@ def train(
     from partition.cli.models import find_model, own_model
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
     from partition.planning.planner import choose_plan
+    from partition.runtime.devices import keep_to_cpu
 
     chosen_strategy = choose_strategy(
         strategy,
@@ -185,10 +190,11 @@ def train(
         history=history,
     )
     # The user's file may start JAX, after which no CPU device can be added.
-    pt.use_cpu_devices(replicas * whole_number("--devices", _or(devices, 1)))
+    start = keep_to_cpu if backend == "ray" else lambda each: pt.use_cpu_devices(replicas * each)
+    start(whole_number("--devices", _or(devices, 1)))
     found, usual = find_model(model, own_model(own))
     chosen = choose_plan(found, devices, _or(batch_size, usual.get("batch_size")), hardware)
-    pt.use_cpu_devices(replicas * chosen.devices)
+    start(chosen.devices)
     updates, usual_epochs = optimizer_and_epochs(chosen_strategy, optimizer, learning_rate, usual)
     summary = pt.train(
         chosen,
@@ -199,6 +205,7 @@ def train(
         strategy=chosen_strategy,
         seed=seed,
         backend=backend,
+        address=address,
         out=out,
         resume=resume,
         checkpoint_every=checkpoint_every,

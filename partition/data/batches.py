@@ -40,13 +40,22 @@ class Batches:
         starts = range(first.start, len(self._examples), self._size)[:most]
         return [Position(first.step + i, first.epoch, start) for i, start in enumerate(starts)]
 
+    def rows(self, at: Position) -> int:
+        """Of that batch, with any padding."""
+        return self._size if self._pad else min(self._size, len(self._examples) - at.start)
+
     def __getitem__(self, at: Position) -> Batch:
+        return self.read(at, slice(None))
+
+    def read(self, at: Position, rows: slice) -> Batch:
+        """Only those rows of the arrays."""
         indices = np.arange(at.start, min(at.start + self._size, len(self._examples)))
         if self._seed is not None:  # in ascending order, which files read fastest
             indices = np.sort(self._order(self._seed, at.epoch)[indices])
-        arrays = self._examples[indices]
-        if self._pad and len(indices) < self._size:
-            # Real examples, since zeros could make a loss that is not finite.
-            again = np.arange(self._size) % len(indices)
+        # The padding is real examples, since zeros could make a loss that is not finite.
+        wanted = np.resize(indices, self.rows(at))[rows]
+        distinct, again = np.unique(wanted, return_inverse=True)
+        arrays = self._examples[distinct]
+        if not np.array_equal(distinct, wanted):
             arrays = {name: array[again] for name, array in arrays.items()}
         return Batch(arrays, len(indices), at.step)

@@ -1,6 +1,8 @@
 """Turns whatever the user gives as data into sources of training and test examples."""
 
+import mmap
 import os
+import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,10 +22,15 @@ class Source(Protocol):
 
 
 class Arrays:
-    """A source made of arrays, each with one row for each example."""
+    """A source made of arrays, each with one row for each example.
+
+    What came from a file is sent to another process as the file's name, and is read there.
+    """
 
     def __init__(self, arrays: Mapping[str, Any], place: str) -> None:
         self.arrays = {name: np.asanyarray(array) for name, array in arrays.items()}
+        self.place = place
+        self.origin: tuple[Path, str] | None = None  # a path, and which half of its data this is
         lengths = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
         if len(set(lengths.values())) != 1 or None in lengths.values():
             raise UsageError(
@@ -36,14 +43,58 @@ class Arrays:
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         return {name: array[indices] for name, array in self.arrays.items()}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.origin:
+            return _reopen, (*self.origin, len(self))
+        mapped = {name: file for name, array in self.arrays.items() if (file := _mapping(array))}
+        held = {name: array for name, array in self.arrays.items() if name not in mapped}
+        return _map_again, (held, mapped, self.place)
+
+
+def _mapping(array: np.ndarray) -> tuple[Any, ...] | None:
+    """How to map it again, if it is a whole mapping of a named file, and no view of one."""
+    if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) and array.mode != "c":
+        order = "C" if array.flags.c_contiguous else "F"
+        how = array.filename, array.dtype, "r", array.offset, array.shape, order
+        return how if array.filename else None
+    return None
+
+
+def _map_again(held: dict[str, Any], mapped: dict[str, Any], place: str) -> Arrays:
+    for name, how in mapped.items():
+        _require_here(Path(how[0]))
+        held[name] = np.memmap(*how)
+    return Arrays(held, place)
+
+
+def _reopen(path: Path, half: str, length: int) -> Source:
+    _require_here(path)
+    source: Any = open_data(path, "data").get(half, ())
+    if len(source) != length:
+        raise UsageError(
+            f"{path} has {len(source):,} examples on {socket.gethostname()}, but {length:,} where "
+            "the run was started; give every node the same data"
+        )
+    return source
+
+
+def _require_here(path: Path) -> None:
+    if not path.exists():
+        raise MissingError(
+            f"the data {str(path)!r} does not exist on {socket.gethostname()}; replicas read their "
+            "own data, so put it at that path on every node, or give arrays"
+        )
+
 
 def open_data(data: Any, place: str) -> dict[str, Source]:
     """The sources in `data`: "train", "test" or both. What has no such division is "train"."""
+    if isinstance(data, str) and data in _BUILT_IN:
+        return {**_divide(_BUILT_IN[data](), data)}
     if isinstance(data, str | os.PathLike):
-        arrays = (
-            _BUILT_IN[data]() if isinstance(data, str) and data in _BUILT_IN else _read(Path(data))
-        )
-        return _divide(arrays, str(data))
+        halves = _divide(_read(Path(data)), str(data))
+        for half, source in halves.items():
+            source.origin = Path(data).absolute(), half
+        return {**halves}
     if isinstance(data, tuple | list) and len(data) == 2:
         if isinstance(data[0], tuple):
             raise UsageError(
@@ -64,7 +115,7 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
     elif isinstance(data, np.ndarray):
         data = {"x": data}
     if isinstance(data, Mapping):
-        return _divide(data, place) if "x_train" in data else {"train": Arrays(data, place)}
+        return {**_divide(data, place)} if "x_train" in data else {"train": Arrays(data, place)}
     if isinstance(data, tuple | list) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
     ):
@@ -104,7 +155,7 @@ def _half(name: str) -> str | None:
     return next((half for half in ("train", "test") if name.endswith(f"_{half}")), None)
 
 
-def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Source]:
+def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Arrays]:
     halves: dict[str, dict[str, Any]] = {}
     for name in arrays:
         if half := _half(name):

@@ -45,7 +45,9 @@ def choose_kernel(name: str, mesh: Mesh | AbstractMesh) -> Kernel:
     if name == "xla":
         return Kernel(_CACHE_SIZED, name)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = max(1, (cores or 1) // mesh.size)
+    spans = isinstance(mesh, Mesh) and mesh.is_multi_process
+    sharing = len(mesh.local_devices) if spans else mesh.size
+    threads = max(1, (cores or 1) // sharing)
     return Kernel(Native(builds[name], threads), name if on_cpu else "xla")
 
 

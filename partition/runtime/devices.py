@@ -1,11 +1,15 @@
 """Devices and meshes. The mesh's axis names are fixed here."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
@@ -29,8 +33,25 @@ def use_cpu_devices(n: int) -> None:
             ) from None
 
 
+def keep_to_cpu(devices: int) -> None:
+    """Unless JAX has started, it will leave accelerators alone, and have that many CPU devices."""
+    with suppress(RuntimeError):  # which says that it has started
+        jax.config.update(
+            "jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"])
+        )
+    jax.config.update("jax_platforms", "cpu")
+
+
+def cpu_mesh(parts: int) -> Mesh:
+    present = jax.local_devices(backend="cpu")[:parts]
+    return Mesh(present if len(present) == parts else own_cpu_devices("host", parts), (PART,))
+
+
 def device_grid(replicas: int, parts: int) -> np.ndarray:
-    """[replicas, parts]: the first devices there are."""
+    """[replicas, parts]: the first devices there are, and equally many of each process.
+
+    If they do not divide so, each process takes all of them from its own.
+    """
     present, needed = jax.devices(), replicas * parts
     if len(present) < needed:
         platform = present[0].platform
@@ -40,7 +61,17 @@ def device_grid(replicas: int, parts: int) -> np.ndarray:
             f"{who} {needed} devices, but JAX has {len(present)} ({platform}); use fewer"
             + more * (platform == "cpu")
         )
-    return np.array(present[:needed]).reshape(replicas, parts)
+    processes = jax.process_count()
+    each, rest = divmod(needed, processes)
+    chosen = [d for i in range(processes) for d in jax.local_devices(i)[:each]]
+    if rest:
+        chosen = jax.local_devices()[:needed]
+    if len(chosen) < needed:
+        raise UsageError(
+            f"{needed} devices cannot be taken in equal numbers from {processes} processes with "
+            f"{jax.local_device_count()} each; make replicas × devices a multiple of {processes}"
+        )
+    return np.array(chosen).reshape(replicas, parts)
 
 
 def independent_meshes(replicas: int, parts: int) -> list[Mesh]:
@@ -90,9 +121,54 @@ def from_parts(
     )
 
 
+def on_every_device(mesh: Mesh | AbstractMesh, array: np.ndarray) -> jax.Array:
+    """Unlike `device_put`, it does not compare the array with those of other processes."""
+    return jax.make_array_from_callback(array.shape, along(mesh, None), lambda _: array)
+
+
+def spans_processes(mesh: Mesh | AbstractMesh) -> bool:
+    return isinstance(mesh, Mesh) and mesh.is_multi_process
+
+
+def own_parts(mesh: Mesh | AbstractMesh) -> list[int]:
+    """Those that this process holds."""
+    parts = range(mesh.shape[PART])
+    if not spans_processes(mesh):
+        return [*parts]
+    held = along(mesh, PART).addressable_devices_indices_map((len(parts),)).values()
+    return sorted({index[0].start or 0 for index in held if index})
+
+
 def to_parts(array: jax.Array) -> list[np.ndarray]:
-    """The inverse of `from_parts`. From CPU devices, it copies nothing."""
+    """The inverse of `from_parts`, for this process's own. From CPU devices, it copies nothing."""
     if array.is_fully_replicated:
         return [np.asarray(array.addressable_shards[0].data)]
     by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
     return [np.asarray(by_start[start]) for start in sorted(by_start)]
+
+
+def every_part(array: jax.Array) -> Iterable[np.ndarray]:
+    """Those of other processes too, one at a time, which all processes must then ask for."""
+    parts, sharding = to_parts(array), array.sharding
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return parts
+    assert isinstance(sharding, NamedSharding)
+    if len(parts) == (count := sharding.mesh.shape[PART]):
+        return parts
+    return (np.asarray(one_part(sharding.mesh, array, part)) for part in range(count))
+
+
+@partial(jax.jit, static_argnums=0)
+def one_part(mesh: Mesh | AbstractMesh, array: jax.Array, part: int) -> jax.Array:
+    """On every device."""
+
+    @jax.shard_map(mesh=mesh, in_specs=(PartitionSpec(PART), None), out_specs=PartitionSpec())
+    def send(own: jax.Array, part: int) -> jax.Array:
+        return lax.psum(jnp.where(lax.axis_index(PART) == part, own, 0), PART)
+
+    return send(array, part)
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    whole = array.is_fully_addressable or array.is_fully_replicated
+    return np.asarray(array if whole else multihost_utils.process_allgather(array, tiled=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike
 from partition.kernels import choose_kernel
 from partition.planning import Plan
-from partition.runtime.devices import PART, along, check_mesh, device_grid
+from partition.runtime.devices import PART, along, check_mesh, device_grid, spans_processes, to_host
+from partition.runtime.processes import on_first
 from partition.runtime.program import Program, Summing
 from partition.storage import SavedNetwork, write_network
 
@@ -134,7 +136,7 @@ class Network(nnx.Module):
             rows = slice(min(start, total - size), start + size)
             results = self._run({name: array[rows] for name, array in inputs.items()})
             for output, result in zip(*map(jax.tree.leaves, (outputs, results)), strict=True):
-                output[rows] = result
+                output[rows] = to_host(result)
         return outputs
 
     def get_weights(self) -> Weights:
@@ -151,15 +153,23 @@ class Network(nnx.Module):
 
     def set_weights(self, weights: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes what `get_weights` gives, or any part of it. A mistake changes nothing."""
-        program = self._program
         for layer, arrays in check_weights("set_weights", self.plan._graph, weights).items():
-            for name, array in arrays.items():
-                leaf = program.layouts[layer][name].scatter(program.mesh, array)
-                self.layers[layer][name].set_value(leaf)
+            self._set_layer(layer, arrays)
 
     def save(self, path: PathLike) -> None:
-        """Writes the model and its weights into a folder, for `pt.load` on any devices."""
-        write_network(Path(path), self.plan.model, self.plan.batch_size, self._get_layer)
+        """Writes the model and its weights into a folder, for `pt.load` on any devices.
+
+        If the network spans processes, all of them call this, and the first writes.
+        """
+        write = partial(write_network, Path(path), self.plan.model, self.plan.batch_size)
+        if spans_processes(self._program.mesh):
+            return on_first(write, self._get_layer)
+        return write(self._get_layer)
+
+    def _set_layer(self, layer: str, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            leaf = self._program.layouts[layer][name].scatter(self._program.mesh, array)
+            self.layers[layer][name].set_value(leaf)
 
     def _get_layer(self, layer: str) -> dict[str, np.ndarray]:
         return {

@@ -33,7 +33,7 @@ from partition.dsl.connectivity import Edges
 from partition.planning.links import Link, Route
 from partition.planning.parts import Parts
 from partition.planning.placement import Placement, Split
-from partition.runtime.devices import PART, along, from_parts
+from partition.runtime.devices import PART, along, from_parts, on_every_device
 
 Tables = dict[str, Any]
 
@@ -52,7 +52,7 @@ class Recipe:
     def now(self, mesh: Mesh | AbstractMesh) -> jax.Array:
         if self.axis:
             return from_parts(mesh, self.shape, self.make)
-        return jax.device_put(self.make(0), along(mesh, None))
+        return on_every_device(mesh, self.make(0))
 
     def when_run(self, mesh: Mesh | AbstractMesh) -> jax.Array:
         """For a network that is being traced: an abstract one then never makes its tables."""

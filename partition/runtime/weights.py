@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +12,7 @@ from partition.dsl.connectivity import Everything, Window
 from partition.kernels import add_at
 from partition.planning.parts import Parts
 from partition.planning.placement import Placement, Split
-from partition.runtime.devices import PART, along, from_parts, to_parts
+from partition.runtime.devices import PART, every_part, from_parts, on_every_device, to_parts
 from partition.runtime.tables import Tables
 
 
@@ -25,7 +24,7 @@ class Shared:
     axis = None
 
     def scatter(self, mesh: Mesh | AbstractMesh, weight: np.ndarray) -> Array:
-        return jax.device_put(np.array(weight, np.float32), along(mesh, None))
+        return on_every_device(mesh, np.array(weight, np.float32))
 
     def gather(self, leaf: Array) -> np.ndarray:
         return to_parts(leaf)[0].copy()
@@ -69,7 +68,7 @@ class Rows:
     def gather(self, leaf: Array) -> np.ndarray:
         weight = np.empty(self.shape, np.float32)
         rows = self._rows(weight)
-        for device, part in enumerate(to_parts(leaf)):
+        for device, part in enumerate(every_part(leaf)):
             units = self.parts.sites(device)
             rows[divmod(units, self.sites)] = part[: len(units)]
         return weight

@@ -189,8 +189,10 @@ def _orbax(folder: Path) -> Iterator[tuple[Any, Path]]:
         if re.search(r"[\[\\]", str(path)):  # which it would take for a pattern, or a separator
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), folder.name)
             path.symlink_to(folder.resolve())
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights hardly compress
-        yield stack.enter_context(ocp.Checkpointer(handler)), path
+        # Of several processes, only the first comes here, and it must not wait for the others.
+        alone = {"multiprocessing_options": ocp.options.MultiprocessingOptions(0, {0})}
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False, **alone)  # it gains little
+        yield stack.enter_context(ocp.Checkpointer(handler, **alone)), path
 
 
 def _checksum(path: Path) -> int:

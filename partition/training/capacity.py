@@ -26,13 +26,18 @@ def check_capacity(
     strategy: Strategy,
     optimizer: optax.GradientTransformation | None,
     frozen: Collection[str],
+    here: bool = True,
 ) -> None:
-    """Against the hardware that the plan was made for, and against the devices that are here.
+    """Against the hardware that the plan was made for, and against the devices that are `here`.
+    A run on others must have room here for its copy of the weights and of the optimiser's state.
 
     The "cpu" preset stands for whatever is here, unless its memory was changed; then that decides.
     """
     slots = 0 if optimizer is None else _state_per_weight(plan, optimizer, frozen)
-    replicas, on_cpu = strategy.replicas, jax.default_backend() == "cpu"
+    if not here:
+        _check_copy(plan, strategy.history + 1 if isinstance(strategy, Sandblaster) else slots)
+    replicas = strategy.replicas
+    on_cpu = jax.default_backend() == "cpu" if here else plan.hardware.name == "cpu"
     in_step = isinstance(strategy, Sync)
     if not isinstance(strategy, Sync):
         # The shards are in the host's memory, and the run's network keeps a copy of the weights.
@@ -65,14 +70,25 @@ def check_capacity(
     if stated and needed(plan) > planned:
         holder = "each device" if planned == int(hardware.memory) else "its share of a host"
         raise refuse(f"{holder} of {str(hardware)!r} has {decimal(planned)}", None)
-    if stated and hardware.name == "cpu":
+    if not here or (stated and hardware.name == "cpu"):
         return
-    here, sharing = device_memory(), plan.devices * replicas if on_cpu else 1
-    if needed(plan) * sharing > here:
-        limit = f"each of these devices has {decimal(here)}"
+    size = device_memory()
+    sharing = math.ceil(plan.devices * replicas / jax.process_count()) if on_cpu else 1
+    if needed(plan) * sharing > size:
+        limit = f"each of these devices has {decimal(size)}"
         if on_cpu:
-            limit = f"this machine has {decimal(here)} for all of its CPU devices together"
-        raise refuse(limit, here)
+            limit = f"this machine has {decimal(size)} for all of its CPU devices together"
+        raise refuse(limit, size)
+
+
+def _check_copy(plan: Plan, slots: float) -> None:
+    """A new copy arrives before the last is let go."""
+    if (needed := int(8 * plan.model.num_parameters * (1 + slots))) > _host_memory():
+        raise UsageError(
+            f"the run does not fit: the process that starts it needs {decimal(needed)} for the "
+            f"weights and the optimiser's state, but this machine has {decimal(_host_memory())}; "
+            "start it on a node with more memory"
+        )
 
 
 def _copies(strategy: Downpour | Sandblaster) -> tuple[int, int]:

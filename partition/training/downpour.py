@@ -84,7 +84,7 @@ class _Asynchronous:
         if bound is not None:
             self._size = min(self._size, bound + 1)  # or a replica would wait for its own push
             clocks = Clocks(options.replicas, bound, self._size)
-        self._crew = Crew(server.replicas, server.shards, _patience, clocks)
+        self._crew = Crew(server.replicas, server.shards, _patience, clocks, server.renew)
 
     @property
     def failed_replicas(self) -> int:
@@ -101,6 +101,9 @@ class _Asynchronous:
             if tasks and not self._crew.run(tasks, in_order(len(tasks)), on_receipt, halted, alone):
                 break
         self._server.publish()
+
+    def mend(self) -> None:
+        self._server.mend(self._crew.next_round())
 
     def adopt(self, changed: bool) -> None:
         if changed:

@@ -1,13 +1,15 @@
 """Takes a trainer through its epochs: counts its steps, tests, calls back, and saves."""
 
 import copy
+import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,16 +17,17 @@ import numpy as np
 from flax import nnx
 
 from partition.data import Examples, Position
-from partition.errors import TrainingError
+from partition.errors import ClusterError, TrainingError
 from partition.runtime.devices import to_parts
+from partition.runtime.processes import everywhere, highest, is_first, several
 from partition.storage import RUN_FORMAT, RunFolder
-from partition.storage.runs import Line
 from partition.training.accuracy import accuracy
 from partition.training.interrupts import Interrupts
 from partition.training.job import Job, Leaves, Outcome, Trainer
 from partition.training.progress import Display
 from partition.training.run import Run, Tally
-from partition.training.saving import Saver, explaining
+from partition.training.saving import Saver, log
+from partition.training.server.actors import LostError
 
 _WATCHED = 40  # a run has diverged once more than half of this many steps on end are rejected
 
@@ -36,12 +39,18 @@ class Course:
     epochs: int
     test: Examples | None
     on_epoch: Callable[[Run], object] | None
+    out: Path | None
     checkpoint_every: int | None
     facts: dict[str, Any]  # for the summary
+    kernel: str | None = None  # the replicas', if it is not that of the run's network
 
 
 class Epochs:
-    """`progress` is that of the checkpoint that the trainer has loaded, if it has."""
+    """`progress` is that of the checkpoint that the trainer has loaded, if it has.
+
+    Several processes go through this together, so whatever only one may know is put to all. Only
+    the first has the `folder`.
+    """
 
     def __init__(
         self,
@@ -51,23 +60,25 @@ class Epochs:
         folder: RunFolder | None,
         progress: dict[str, Any],
     ) -> None:
-        self._job, self._trainer, self._course, self._folder = job, trainer, course, folder
-        history = folder.with_later_logs(progress["history"]) if folder and progress else []
+        self._job, self._trainer, self._course = job, trainer, course
+        self._saver = saver = course.out and Saver(course.out, folder, job, trainer, progress)
+        history = saver.history(progress["history"]) if saver and progress else []
         self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
-        self.run._amend = partial(_log, folder)  # a method would keep the trainer alive
+        self.run._amend = partial(log, folder)  # a method would keep the trainer alive
         self._tally, self._converged = Tally(**progress.get("tally", {})), progress.get("converged")
         self._failed_before = progress.get("failed_replicas", 0)
-        self._settings_before, self._begun = progress.get("settings", {}), False
+        self._lost_updates = progress.get("lost_updates", 0)
+        self._settings_before = progress.get("settings", {})
         self._rejections = deque[bool](maxlen=_WATCHED)
-        self._interrupts = Interrupts(wanted=folder is not None)
-        self._saver = folder and Saver(folder, job, trainer, self.run.step, self.run.epoch)
+        self._interrupts = Interrupts(wanted=saver is not None)
+        self._interrupts.deferring = several()  # one that left alone would keep the others waiting
         done = self.run.epoch * len(job.examples) + self._tally.start
-        self._display = Display(course.epochs, len(job.examples), self.run.epoch, done)
+        self._display = Display(course.epochs, len(job.examples), self.run.epoch, done, is_first())
 
     def go(self) -> Run:
-        run, folder, saver = self.run, self._folder, self._saver
-        if folder and self._ended() and (summary := folder.summary()):
-            self._display.say(f"{folder.path} has ended after {run.epoch} epochs; nothing to do")
+        run, saver = self.run, self._saver
+        if saver and self._ended() and (summary := saver.summary()):
+            self._display.say(f"{saver.path} has ended after {run.epoch} epochs; nothing to do")
             run.summary = summary
             return run
         if run.step:
@@ -80,7 +91,7 @@ class Epochs:
             stack.enter_context(self._interrupts)
             if saver:
                 stack.enter_context(saver)
-                stack.callback(self._wait_for_saver)
+                stack.callback(self._wait_for_saver, alone=True)
             while not self._ended():
                 while self._tally.start < len(self._job.examples):
                     self._advance()
@@ -104,22 +115,47 @@ class Epochs:
 
         def halted() -> bool:
             overdue = saver and not every and saver.overdue and run.step > first.step
-            return bool(self._interrupts.pending or overdue)
+            failing = saver and saver.failing
+            return bool(saver and highest(bool(self._interrupts.pending or overdue or failing)))
 
-        most = every - run.step % every if every else None
-        self._trainer.advance(first, most, self._on_step, halted)
+        most, before = every - run.step % every if every else None, replace(tally)
+        try:
+            self._trainer.advance(first, most, self._on_step, halted)
+        except (LostError, ClusterError) as error:
+            before.seconds += time.perf_counter() - started
+            return self._set_back(first.step, before, error)
         tally.seconds += time.perf_counter() - started
         self._converged = self._trainer.converged
         # No loss has seen the last update, and bad weights must not replace the saved ones.
-        for layer, variables in run.network.layers.items():
-            parts = (part for v in variables.values() for part in to_parts(v.get_value()))
-            if not all(np.isfinite(part).all() for part in parts):
-                raise self._diverged(f"the weights of layer {layer!r} are not finite")
+        with everywhere():
+            for layer, variables in run.network.layers.items():
+                parts = (part for v in variables.values() for part in to_parts(v.get_value()))
+                if not all(np.isfinite(part).all() for part in parts):
+                    raise self._diverged(f"the weights of layer {layer!r} are not finite")
         if tally.start == len(self._job.examples) and not tally.counted:
             raise self._diverged(f"no gradient of epoch {run.epoch + 1} was finite")
         self._obey_signal()
         if tally.start < len(self._job.examples):
             self._checkpoint(self._progress())
+
+    def _set_back(self, step: int, tally: Tally, error: TrainingError) -> None:
+        """The trainer is back where its last `advance` began."""
+        lost = self.run.step - step
+        self._display.take_back(self._tally.start - tally.start)
+        self.run.step, self._tally, self._lost_updates = step, tally, self._lost_updates + lost
+        if isinstance(error, LostError):
+            logging.getLogger("partition").warning(
+                "The run goes back to step %d, which costs %d updates: %s.", step, lost, error
+            )
+            return self._obey_signal()
+        safe = "give out= to have checkpoints to resume from"
+        if self._saver and (step or lost):
+            self._checkpoint(self._progress())
+            self._wait_for_saver()
+            safe = f"resume=True (--resume) goes on from step {step:,} in {self._saver.path}"
+        elif self._saver:
+            safe = "no step was taken"
+        raise ClusterError(f"the run cannot go on: {error}; {safe}") from error
 
     def _on_step(self, outcome: Outcome) -> None:
         self.run.step += 1
@@ -134,12 +170,10 @@ class Epochs:
         self._tally.add(outcome)
         loss = self._tally.loss / max(self._tally.counted, 1)
         self._display.advance(self.run.epoch + 1, outcome.examples, loss)
-        if self._saver:
-            self._saver.check()
 
     def _diverged(self, what: str) -> TrainingError:
         fix = "lower the learning rate, or scale the input with pt.Rescale"
-        fix += ", and start anew in another folder" * bool(self._folder and self.run.epoch)
+        fix += ", and start anew in another folder" * bool(self._saver and self.run.epoch)
         return TrainingError(f"{what} at step {self.run.step}; {fix}")
 
     def _end_epoch(self) -> None:
@@ -150,7 +184,8 @@ class Epochs:
             line = self._tally.line(run) | {"test_accuracy": self._test()}
             run.epoch, self._tally = run.epoch + 1, Tally()
             run.history.append(line)
-            _log(self._folder, line)
+            if self._saver:
+                self._saver.log(line)
             self._summarise(line["test_accuracy"])
             self._call_back(leaves)
         except BaseException:
@@ -169,9 +204,11 @@ class Epochs:
     def _call_back(self, before: Leaves) -> None:
         if self._course.on_epoch is None:
             return
-        self._course.on_epoch(self.run)
+        with everywhere():
+            self._course.on_epoch(self.run)
+        self.run._stopped = bool(highest(self.run._stopped))
         same = jax.tree.map(lambda a, b: a is b, before, self._job.leaves(self.run.network))
-        self._trainer.adopt(changed := not jax.tree.all(same))
+        self._trainer.adopt(changed := bool(highest(not jax.tree.all(same))))
         if changed:
             self._converged = False
             self._save_network()
@@ -183,7 +220,7 @@ class Epochs:
     def _summarise(self, test_accuracy: float | None) -> None:
         run, last = self.run, self.run.history[-1]
         results = {
-            "kernel": run.network._program.kernel.name,
+            "kernel": self._course.kernel or run.network._program.kernel.name,
             "epochs": run.epoch,
             "steps": run.step,
             "loss": last["loss"],
@@ -192,6 +229,7 @@ class Epochs:
             "examples_per_second": last["examples"] / last["seconds"],
             "rejected": sum(line.get("rejected", 0) for line in run.history),
             "failed_replicas": self._failed_before + self._trainer.failed_replicas,
+            "lost_updates": self._lost_updates,
         }
         run.summary = RUN_FORMAT.stamp(self._course.facts | results)
 
@@ -200,10 +238,9 @@ class Epochs:
             self._summarise(self._test())
             self._save_network()
         self.run.summary["ended"] = self._ended()
-        if self._folder:
+        if self._saver:
             self._wait_for_saver()
-            with explaining(self._folder, "the summary"):
-                self._folder.finish(self.run.summary)
+            self._saver.finish(self.run.summary)
 
     def _progress(self) -> dict[str, Any]:
         return {
@@ -213,20 +250,21 @@ class Epochs:
             "settings": self._course.facts,
             "converged": bool(self._converged),
             "failed_replicas": self._failed_before + self._trainer.failed_replicas,
+            "lost_updates": self._lost_updates,
         }
 
     def _checkpoint(self, progress: dict[str, Any]) -> None:
         if self._saver:
             with self._interrupts.saving():
-                self._saver.save(progress["step"], len(progress["history"]), progress)
+                self._saver.save(progress)
 
-    def _wait_for_saver(self) -> None:
+    def _wait_for_saver(self, alone: bool = False) -> None:
         if self._saver and not self._interrupts.impatient:
             with self._interrupts.saving():
-                self._saver.wait()
+                self._saver.wait(alone)
 
     def _obey_signal(self) -> None:
-        if number := self._interrupts.pending:
+        if number := self._saver and highest(self._interrupts.pending or 0):
             self._checkpoint(self._progress())
             self._wait_for_saver()
             self._display.saved_step = self.run.step
@@ -235,19 +273,11 @@ class Epochs:
 
     def _begin(self) -> None:
         """Not before a step has worked, so that a mistake leaves a finished run as it is."""
-        if self._folder and not self._begun:
-            with explaining(self._folder, "the plan"):
-                self._folder.begin(self.run.history)
-        self._begun = True
+        if self._saver:
+            self._saver.begin(self.run.history)
 
     def _save_network(self) -> None:
         self._begin()
-        if self._folder:
-            with explaining(self._folder, "the network"), self._interrupts.saving():
-                self._folder.save(self.run.network._get_layer)
-
-
-def _log(folder: RunFolder | None, line: Line, instead_of: Line | None = None) -> None:
-    if folder:
-        with explaining(folder, "the metrics"):
-            folder.log(line, instead_of)
+        if self._saver:
+            with self._interrupts.saving():
+                self._saver.save_network()

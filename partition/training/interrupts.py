@@ -50,7 +50,7 @@ class Interrupts:
 
     def deliver(self, number: int) -> NoReturn:
         """As an exception, so that the caller's clean-up runs. A handler of theirs comes first."""
-        if callable(handler := self._previous[number]):
+        if callable(handler := self._previous.get(number)):
             handler(number, None)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 

@@ -100,3 +100,6 @@ class Trainer(Protocol):
         """What it needs to go on, besides the weights, in shapes that do not depend on the plan."""
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None: ...
+
+    def mend(self) -> None:
+        """Replaces the processes that are lost. It is then given its weights and state anew."""

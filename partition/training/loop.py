@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from partition.formats import PathLike
 from partition.planning import Plan
 from partition.planning.planner import choose_plan
 from partition.runtime import Network
+from partition.runtime.devices import keep_to_cpu
+from partition.runtime.processes import everywhere, is_first, several
 from partition.storage import RunFolder
 from partition.training.accuracy import has_classes
 from partition.training.capacity import check_capacity
@@ -26,10 +30,11 @@ from partition.training.interrupts import repeating_lost_interrupts
 from partition.training.job import Job
 from partition.training.losses import Loss, choose_loss
 from partition.training.optimizers import named_optimizer
+from partition.training.recovery import Recovering
+from partition.training.resuming import Resumption
 from partition.training.run import Run
 from partition.training.sandblaster import Sandblaster
-from partition.training.saving import check_same_run, load_into
-from partition.training.server import Threads
+from partition.training.server import Backend, Remote, Threads
 from partition.training.strategies import Strategy
 from partition.training.sync import Sync
 
@@ -51,6 +56,7 @@ def train(
     test_data: Any = None,
     on_epoch: Callable[[Run], object] | None = None,
     backend: str = "threads",
+    address: str | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     checkpoint_every: int | None = None,
@@ -62,6 +68,9 @@ def train(
     `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
     Adagrad. `weights` starts some or all layers from given values, and `trainable` names the layers
     that may change. `on_epoch(run)` is called after each epoch.
+
+    `backend="ray"` runs replicas and shards on the Ray cluster at `address` or RAY_ADDRESS, or else
+    on a private local one. After `jax.distributed.initialize()`, `Sync` spans all processes.
 
     With `out`, the run is kept in that folder, which `pt.load` opens. It gets a checkpoint after
     each epoch, or else every `checkpoint_every` steps, and on Ctrl-C or SIGTERM. `resume` goes on
@@ -75,12 +84,12 @@ def train(
     plan = choose_plan(model_or_plan, devices, batch_size)
     epochs = whole_number("epochs", epochs)
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
-    check_name("backend", backend, ["threads"])
     if not isinstance(strategy, Strategy):
         raise UsageError(
             f"strategy is {strategy!r}; give pt.Sync(replicas), pt.Downpour(replicas) or "
             "pt.Sandblaster(replicas)"
         )
+    _check_backend(backend, address, strategy, plan.devices)
     if not (on_epoch is None or callable(on_epoch)):
         raise UsageError(f"on_epoch is {on_epoch!r}; give a function that takes the run")
     checkpoint_every = _check_saving(out, resume, checkpoint_every)
@@ -88,24 +97,56 @@ def train(
     frozen = _frozen(plan.model, trainable)
     start = {} if weights is None else check_weights("weights", plan._graph, weights)
     loss, labels = choose_loss(loss, plan.model)
-    check_capacity(plan, strategy, optimizer, frozen)
-    folder = None if out is None else RunFolder(Path(out).absolute(), plan, resume)
-    examples, test = _open(plan.model, data, test_data, labels)
+    path = None if out is None else Path(out).absolute()
+    with everywhere():
+        check_capacity(plan, strategy, optimizer, frozen, here=backend == "threads")
+        folder = RunFolder(path, plan, resume) if path and is_first() else None
+        examples, test = _open(plan.model, data, test_data, labels)
     job = Job(plan, examples, loss, optimizer, seed, start, frozen)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
-    course = Course(epochs, test, on_epoch, checkpoint_every, facts)
+    facts |= {"backend": backend}
 
-    with folder or nullcontext(), closing(Threads(strategy.replicas, plan.devices)) as threads:
-        if checkpoint := folder and folder.last_checkpoint():
-            check_same_run(checkpoint, job)
-        trainer, progress = strategy._start(job, threads), checkpoint.record if checkpoint else {}
-        if checkpoint:
-            load_into(trainer, checkpoint)
-        del checkpoint  # with the arrays that it has read
-        run = Epochs(job, trainer, course, folder, progress).go()
-    _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
+    with ExitStack() as stack:
+        with everywhere():
+            if folder:
+                stack.enter_context(folder)
+        resumption = Resumption(folder, job)
+        actors = stack.enter_context(_start_backend(backend, address, plan, strategy))
+        trainer, kernel = strategy._start(job, actors), None
+        if isinstance(actors, Remote):
+            trainer, kernel = Recovering(job, trainer), actors.kernel
+        resumption.load_into(trainer)
+        course = Course(epochs, test, on_epoch, path, checkpoint_every, facts, kernel)
+        run = Epochs(job, trainer, course, folder, resumption.progress).go()
+    if is_first():
+        _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
     return run
+
+
+def _check_backend(backend: str, address: Any, strategy: Strategy, devices: int) -> None:
+    check_name("backend", backend, ["threads", "ray"])
+    if address is not None and backend != "ray":
+        raise UsageError(f"address is {address!r}, but the backend is not 'ray'; change either")
+    if several() and (backend == "ray" or not isinstance(strategy, Sync)):
+        raise UsageError(
+            f"under jax.distributed only pt.Sync runs, on the default backend, and not {strategy} "
+            f"on {backend!r}; for that, start one process, with backend='ray'"
+        )
+    if backend == "ray":
+        if not find_spec("ray"):
+            raise UsageError("the backend 'ray' needs Ray; pip install 'jax-partition[ray]'")
+        keep_to_cpu(devices)
+
+
+def _start_backend(
+    name: str, address: str | None, plan: Plan, strategy: Strategy
+) -> AbstractContextManager[Backend]:
+    if name == "threads":
+        return closing(Threads(strategy.replicas, plan.devices))
+    together = isinstance(strategy, Sync)
+    ray = import_module("partition.cluster.backend").RayBackend
+    return closing(ray(address, plan, strategy.replicas, together))
 
 
 def _check_saving(out: PathLike | None, resume: Any, every: Any) -> int | None:

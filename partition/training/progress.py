@@ -9,11 +9,11 @@ from partition.storage.runs import OWN_METRICS
 
 
 class Display:
-    def __init__(self, epochs: int, examples: int, ended: int, done: int) -> None:
+    def __init__(self, epochs: int, examples: int, ended: int, done: int, shown: bool) -> None:
         """A run that is resumed has `ended` some epochs, and is `done` with some examples."""
         self._epochs, self._ended = epochs, ended
         self.saved_step: int | None = None
-        console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not shown)
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
@@ -25,7 +25,7 @@ class Display:
             redirect_stdout=False,
             refresh_per_second=4,
             speed_estimate_period=10,
-            disable=not (console.is_terminal or console.is_jupyter),
+            disable=not (shown and (console.is_terminal or console.is_jupyter)),
         )
         self._task = self._bar.add_task(
             "compiling", total=epochs * examples, completed=done, state=""
@@ -51,6 +51,9 @@ class Display:
         speed = self._bar.tasks[0].speed
         state = f"loss {loss:#.4g}" + (f"  {speed:,.0f} examples/s" if speed else "")
         self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)
+
+    def take_back(self, examples: int) -> None:
+        self._bar.update(self._task, advance=-examples)
 
     def end_epoch(self, line: dict[str, Any]) -> None:
         self._ended = line["epoch"]

@@ -11,11 +11,21 @@ import numpy as np
 
 from partition.data import Position
 from partition.dsl import Dropout
+from partition.dsl.inputs import Weights
 from partition.errors import UsageError, whole_number
 from partition.storage import LazyArrays
 from partition.training.job import Halted, Job, OnStep, Outcome, Trainer
 from partition.training.lbfgs import Lbfgs
-from partition.training.server import Backend, Crew, Habits, Receipt, Server, VectorShard, by_home
+from partition.training.server import (
+    Backend,
+    Crew,
+    Habits,
+    Receipt,
+    Remote,
+    Server,
+    VectorShard,
+    by_home,
+)
 from partition.training.states import export_state, import_state
 
 _PUSHES = 16  # that a replica makes for one gradient, if there are portions enough
@@ -58,6 +68,10 @@ class Sandblaster:
         return _Coordinator(job, backend, self)
 
 
+def _patience(usual: float) -> float:
+    return _PATIENCE * usual
+
+
 class _HaltedError(Exception):
     """An iteration was given up."""
 
@@ -67,7 +81,7 @@ class ShardedVectors:
 
     def __init__(self, job: Job, backend: Backend, replicas: int) -> None:
         self.server = server = Server(job, backend, VectorShard, replicas, Habits())
-        self.crew = Crew(server.replicas, server.shards, lambda usual: _PATIENCE * usual)
+        self.crew = Crew(server.replicas, server.shards, _patience, renew=server.renew)
         portions = job.batches(job.plan.batch_size).ahead(Position())
         size = min(max(len(portions) // (_PUSHES * replicas), 1), _MOST_PORTIONS)
         self._tasks = [portions[i : i + size] for i in range(0, len(portions), size)]
@@ -97,7 +111,10 @@ class _Coordinator:
     def __init__(self, job: Job, backend: Backend, options: Sandblaster) -> None:
         self._job, self._vectors = job, ShardedVectors(job, backend, options.replicas)
         self._server, self._lbfgs = self._vectors.server, Lbfgs(self._vectors, options.history)
-        self.network = self._server.network
+        self.network, self._history = self._server.network, options.history
+        # A vector of the history never changes, so it need come from another process only once.
+        self._remote = isinstance(backend, Remote)
+        self._fetched: dict[str, tuple[Weights, ...]] = {}
 
     @property
     def converged(self) -> bool:
@@ -114,6 +131,10 @@ class _Coordinator:
             on_step(Outcome(loss, len(self._job.examples), self._vectors.evaluations))
         self._server.publish()
 
+    def mend(self) -> None:
+        self._server.mend(self._vectors.crew.next_round())
+        self._lbfgs, self._fetched = Lbfgs(self._vectors, self._history), {}
+
     def adopt(self, changed: bool) -> None:
         if changed:
             self._server.adopt()
@@ -124,7 +145,14 @@ class _Coordinator:
         """The history, oldest first. The loss and the gradient are computed anew."""
         names = [name for pair in self._lbfgs.pairs for name in pair[:2]]
         scales = np.array(self._lbfgs.scales or (0.0, 0.0))
-        trees = [{"history": own, "scales": scales} for own in self._server.ask("state", names)]
+        new = [name for name in names if name not in self._fetched]
+        pieces = zip(*self._server.ask("state", new), strict=True)
+        known = self._fetched | dict(zip(new, pieces, strict=True))
+        self._fetched = {name: known[name] for name in names if self._remote}
+        trees = [
+            {"history": [known[name][part] for name in names], "scales": scales}
+            for part in range(len(self._server.shards))
+        ]
         return export_state(self.network, self._job.leaves(self.network).trained, trees)
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:

@@ -25,8 +25,6 @@ class Counting(Shard):
 class Fake:
     """`before_push(number, order, shard)` may wait or fail. Receipts come a call late."""
 
-    ANYTIME = ("abandon",)
-
     def __init__(self, number, shards, before_push):
         self.number, self.shards, self.before_push = number, shards, before_push
         self.held, self.steps, self.seen, self.views = [], 0, (), []

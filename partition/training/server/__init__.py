@@ -1,6 +1,6 @@
 """Replicas and parameter shards, for the strategies that have a parameter server."""
 
-from partition.training.server.actors import Backend
+from partition.training.server.actors import Backend, Remote
 from partition.training.server.clocks import Clocks
 from partition.training.server.crew import Crew, by_home, in_order
 from partition.training.server.replicas import Habits, Receipt
@@ -15,6 +15,7 @@ __all__ = [
     "Habits",
     "OptimizingShard",
     "Receipt",
+    "Remote",
     "Server",
     "Threads",
     "VectorShard",

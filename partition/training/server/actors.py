@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax
 from jax.sharding import Mesh
@@ -13,10 +13,22 @@ from partition.errors import TrainingError
 # A run in which nothing ends for this long is stuck. It allows for compiling a very large model.
 STALL_SECONDS = 1800.0
 POLL_SECONDS = 0.1  # some platforms deliver no signal during a wait
+LIVES = 5  # something that is lost this often, with no progress in between, is given up
+ANYTIME = "fetch", "abandon"  # methods that may run beside another
+
+T = TypeVar("T")
+
+
+class LostError(TrainingError):
+    """An actor's process has died, or has stalled and been ended. It never answers again."""
 
 
 class ShardError(TrainingError):
     """A shard has failed, which no replica can make up for."""
+
+
+class ShardLostError(ShardError, LostError):
+    """As a replica tells it, which is itself still there."""
 
 
 class Actor(Protocol):
@@ -25,12 +37,22 @@ class Actor(Protocol):
     name: str
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls run one at a time, in order, except that those in the object's `ANYTIME` may run
-        beside another. A failure of any kind is the future's exception."""
+        """Calls run one at a time, in order, except that those in `ANYTIME` may run beside
+        another. A failure of any kind is the future's exception."""
 
 
 class Backend(Protocol):
-    """Starts actors. `make` is called where the actor lives, with the devices that it has there."""
+    """Starts actors. `make` is called where the actor lives, with the devices that it has there.
+
+    An actor takes the place of any earlier one of its number.
+    """
+
+    @property
+    def home(self) -> Mesh | None:
+        """For the caller's own network, if the default will not do."""
+
+    def share(self, value: T) -> T:
+        """Stands for the value in a `make`, and is sent only once however many have it."""
 
     def shard(self, part: int, make: Callable[[jax.Device], object]) -> Actor: ...
 
@@ -39,11 +61,22 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Remote(Backend, Protocol):
+    """A back end whose actors are processes, which may be lost."""
+
+    kernel: str | None  # the one that its replicas use, if that is not the CPU's
+
+    def group(self, make: Callable[[], object]) -> Actor:
+        """One actor that has the devices of all replicas."""
+
+
 def answers(calls: Sequence[Future[Any]], who: str = "a parameter shard") -> list[Any]:
     # Polls are counted, not the clock, so that a suspended job is not taken for a stuck one.
     for _ in range(round(STALL_SECONDS / POLL_SECONDS)):
-        if not futures.wait(calls, POLL_SECONDS).not_done:
-            return [call.result() for call in calls]
+        done, waiting = futures.wait(calls, POLL_SECONDS)
+        if not waiting or any(call.exception() for call in done):
+            return [call.result() for call in calls if call in done]
     raise TrainingError(f"{who} gave no answer in {STALL_SECONDS:g} s")
 
 

@@ -15,9 +15,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from partition.data import Position
-from partition.errors import TrainingError, UsageError
+from partition.errors import ClusterError, TrainingError, UsageError
 from partition.training.server import actors
-from partition.training.server.actors import POLL_SECONDS, Actor, ShardError, ask_all
+from partition.training.server.actors import (
+    POLL_SECONDS,
+    Actor,
+    LostError,
+    ShardError,
+    ShardLostError,
+    ask_all,
+)
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Order, Receipt
 
@@ -50,12 +57,17 @@ class _Member:
     actor: Actor
     since: float | None = None  # when its call began, if it is in one
     order: Order | None = None  # that of its call
+    round: int = -1  # in which its call began
     unpushed: list[Order] = field(default_factory=list)
-    failed: bool = False
+    deaths: int = 0  # since it last finished a task
+    failed: bool = False  # for good
 
 
 class Crew:
-    """`patience` gives the seconds after which a task is late, from the usual seconds of one."""
+    """`patience` gives the seconds after which a task is late, from the usual seconds of one.
+
+    `renew` starts a replica in place of one that is lost.
+    """
 
     def __init__(
         self,
@@ -63,19 +75,22 @@ class Crew:
         shards: Sequence[Actor],
         patience: Callable[[float], float],
         clocks: Clocks | None = None,
+        renew: Callable[[int], Actor] | None = None,
     ) -> None:
+        self._renew, self.failures = renew, 0
         self._members = [_Member(actor) for actor in replicas]
         self._shards, self._patience, self._clocks = shards, patience, clocks
         self._returned = queue.SimpleQueue[tuple[int, Future[Any]]]()
         self._durations = deque[float](maxlen=32)
         self._late_after = float("inf")
-        self._errors: list[BaseException] = []
+        self._errors: list[BaseException] = []  # of the replicas that have failed for good
         self._round = -1
         self._open: dict[int, float] = {}  # tasks that are out, and when each was last handed out
 
-    @property
-    def failures(self) -> int:
-        return len(self._errors)
+    def next_round(self) -> int:
+        """Whatever is still out belongs to the past."""
+        self._round, self._open = self._round + 1, {}
+        return self._round
 
     def run(
         self,
@@ -87,8 +102,7 @@ class Crew:
     ) -> bool:
         """One round, on all replicas or on one `alone`. Once `halted`, it finishes only the tasks
         that are out. Gives whether all were done."""
-        self._round, self._open = self._round + 1, {}
-        ask_all(self._shards, "open", self._round)
+        ask_all(self._shards, "open", self.next_round())
         left, waited = len(tasks), 0.0
         arrived: list[Receipt] = []
         try:
@@ -152,7 +166,11 @@ class Crew:
         member = self._members[number]
         member.since, member.order = time.monotonic(), order
         member.unpushed += [order] if order else []
-        call = member.actor.call("work", order)
+        self._call(number, "work", order)
+
+    def _call(self, number: int, method: str, *arguments: Any) -> None:
+        self._members[number].round = self._round
+        call = self._members[number].actor.call(method, *arguments)
         call.add_done_callback(lambda call: self._returned.put((number, call)))
 
     def _collect(self, number: int, call: Future[Any]) -> list[Receipt]:
@@ -160,9 +178,10 @@ class Crew:
         member = self._members[number]
         began, member.since = member.since, None
         if error := call.exception():
-            self._lose(member, error)
+            self._lose(number, error)
             return []
         receipts: list[Receipt] = call.result()
+        member.deaths = 0 if receipts else member.deaths
         pushed = {(receipt.round, receipt.task) for receipt in receipts}
         member.unpushed = [
             order
@@ -177,23 +196,36 @@ class Crew:
         current = (receipt for receipt in receipts if receipt.round == self._round)
         return [receipt for receipt in current if self._open.pop(receipt.task, None) is not None]
 
-    def _lose(self, member: _Member, error: BaseException) -> None:
+    def _lose(self, number: int, error: BaseException) -> None:
+        member = self._members[number]
+        unpushed, member.unpushed = member.unpushed, []
+        if isinstance(error, ShardLostError) and member.round < self._round:
+            return  # old news, or else the next call finds it again
         # A mistake in the data or the loss is no replica's fault, nor is a shard's, or Ctrl-C.
         if isinstance(error, UsageError | ShardError) or not isinstance(error, Exception):
             raise error
+        self.failures, member.deaths = self.failures + 1, member.deaths + 1
+        for order in unpushed:
+            if order.round == self._round and order.task in self._open:
+                self._open[order.task] = -float("inf")
+        warn = logging.getLogger("partition").warning
+        if isinstance(error, LostError):
+            if self._renew and member.deaths < actors.LIVES:
+                warn("A new replica takes the place of a lost one: %s.", error)
+                member.actor = self._renew(number)
+                member.since, member.order = -float("inf"), None  # so that nothing waits for it
+                return self._call(number, "prepare")
+            error = ClusterError(f"{error}, and was lost {member.deaths} times in a row")
         member.failed = True
         self._errors.append(error)
         if all(member.failed for member in self._members):
             raise self._errors[0]
-        logging.getLogger("partition").warning(
+        warn(
             "%s failed, and the others take over its data. %s: %s",
             member.actor.name.capitalize(),
             type(error).__name__,
             str(error).partition("\n")[0],
         )
-        for order in member.unpushed:
-            if order.round == self._round and order.task in self._open:
-                self._open[order.task] = -float("inf")
 
     def _check_stall(self, waited: float) -> None:
         if waited >= actors.STALL_SECONDS:

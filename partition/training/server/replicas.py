@@ -11,12 +11,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from partition.data import Batch, Position
+from partition.runtime.devices import spans_processes
 from partition.runtime.network import without_weights
+from partition.runtime.processes import everywhere
 from partition.runtime.program import ByLayer
 from partition.training.division import Division
 from partition.training.job import Job, Leaves
 from partition.training.objective import Objective
-from partition.training.server.actors import Actor, ShardError, answers
+from partition.training.server.actors import Actor, LostError, ShardError, ShardLostError, answers
 from partition.training.server.shards import Push
 
 
@@ -48,12 +50,14 @@ class Receipt(NamedTuple):
 
 
 class Replica:
-    """At most one fetch and one push are under way, so that none pile up at a slow shard."""
+    """At most one fetch and one push are under way, so that none pile up at a slow shard.
 
-    ANYTIME = ("abandon",)
+    One that spans processes has such an object in each. They must take the same steps, so they
+    decide nothing by what has arrived so far.
+    """
 
     def __init__(self, job: Job, habits: Habits, shards: Sequence[Actor], mesh: Mesh) -> None:
-        self._habits, self._shards = habits, shards
+        self._habits, self._spans = habits, spans_processes(mesh)
         self._batches = job.batches(job.plan.batch_size, shuffle=not habits.whole_batch)
         network = without_weights(job.plan, mesh)
         objective, program = Objective(job, network), network._program
@@ -70,11 +74,21 @@ class Replica:
 
         self._gradient = jax.jit(gradient, out_shardings=(None, trained, running))
         self._compiled = False
-        self._round = self._abandoned = -1
+        self._abandoned = -1
         self._age = 0  # the batches since a fetch began
         self._versions: list[int] = []
+        self.connect(shards)
+
+    def connect(self, shards: Sequence[Actor]) -> None:
+        """What was under way with earlier ones is dropped."""
+        self._shards, self._round = [shards[part] for part in self._division.parts], -1
         self._fetching: list[Future[Any]] = []
         self._pushing: tuple[Receipt, list[Future[Any]]] | None = None
+
+    def prepare(self) -> list[Receipt]:
+        """Compiles, so that no task waits for a replica that joins a run under way."""
+        self._gradient.lower(self._leaves, self._tables, self._batches[Position()]).compile()
+        return []
 
     def work(self, order: Order | None) -> list[Receipt]:
         """Does a task, or with None waits for the last push. Gives what has arrived since."""
@@ -87,7 +101,7 @@ class Replica:
         accrued, versions = None, None
         losses: list[tuple[float | None, int]] = []
         for position in order.batches:
-            if order.round <= self._abandoned:
+            if order.round <= self._abandoned and not self._spans:
                 return self._settle()
             batch = self._batches[position]
             if not self._compiled:
@@ -126,7 +140,8 @@ class Replica:
         self._end_fetch()
         if self._age >= self._habits.n_fetch:
             self._start_fetch()
-            if not self._habits.overlap or all(call.done() for call in self._fetching):
+            there = not self._spans and all(call.done() for call in self._fetching)
+            if there or not self._habits.overlap:
                 self._end_fetch()
         self._age += 1
 
@@ -136,7 +151,8 @@ class Replica:
 
     def _end_fetch(self) -> None:
         if self._fetching:
-            *groups, versions = zip(*_from_shards(self._fetching), strict=True)
+            with everywhere():
+                *groups, versions = zip(*_from_shards(self._fetching), strict=True)
             trained, running, frozen = map(self._division.join, groups)
             self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
             self._versions, self._fetching = list(versions), []
@@ -166,6 +182,8 @@ class Replica:
 def _from_shards(calls: list[Future[Any]]) -> list[Any]:
     try:
         return answers(calls)
+    except LostError as error:
+        raise ShardLostError(str(error)) from error
     except Exception as error:
         raise ShardError(f"a parameter shard failed. {type(error).__name__}: {error}") from error
 

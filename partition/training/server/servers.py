@@ -1,6 +1,7 @@
 """Starts a job's shards and replicas, and moves a network's weights to and from the shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from flax import nnx
 from partition.dsl.inputs import Weights
 from partition.training.division import Division
 from partition.training.job import Job
-from partition.training.server.actors import Backend, answers, ask_all
+from partition.training.server.actors import Actor, Backend, LostError, answers, ask_all
 from partition.training.server.replicas import Habits, Replica
 from partition.training.server.shards import Holding, Shard
 
@@ -26,16 +27,35 @@ class Server:
         replicas: int,
         habits: Habits,
     ) -> None:
-        self._job, self.network = job, job.network()
-        program = self.network._program
-        self.division = Division(program)
-        real = self.division.divide(program.real_rows(job.leaves(self.network).trained))
-        self.shards = [
-            backend.shard(part, partial(make_shard, holding, real[part]))
-            for part, holding in enumerate(self._holdings())
-        ]
-        make = partial(Replica, job, habits, self.shards)
-        self.replicas = [backend.replica(number, make) for number in range(replicas)]
+        self._job, self._backend, self._make_shard = job, backend, make_shard
+        self.network = job.network(backend.home)
+        self.division = Division(self.network._program)
+        self.shards = self._new_shards(range(job.plan.devices))
+        shared = backend.share(replace(job, weights={}))
+        self._make_replica = partial(Replica, shared, habits, self.shards)
+        self.replicas = [backend.replica(number, self._make_replica) for number in range(replicas)]
+
+    def renew(self, number: int) -> Actor:
+        """A new replica for one that is lost."""
+        self.replicas[number] = self._backend.replica(number, self._make_replica)
+        return self.replicas[number]
+
+    def mend(self, round: int) -> None:
+        """Replaces the shards that are lost, and opens a `round` in which no push is under way.
+
+        All shards must then be given weights and a state.
+        """
+        calls, lost = [shard.call("open", round) for shard in self.shards], []
+        for part, call in enumerate(calls):
+            try:
+                answers([call])
+            except LostError:
+                lost.append(part)
+        for part, shard in zip(lost, self._new_shards(lost), strict=True):
+            self.shards[part] = shard
+        for replica in self.replicas:
+            replica.call("connect", self.shards)
+        self.ask("open", round)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
         return ask_all(self.shards, method, *arguments)
@@ -53,6 +73,14 @@ class Server:
     def adopt(self) -> None:
         """Gives the shards the network's weights."""
         self.give("replace", self._holdings())
+
+    def _new_shards(self, parts: Iterable[int]) -> list[Actor]:
+        trained, holdings = self._job.leaves(self.network).trained, self._holdings()
+        real = self.division.divide(self.network._program.real_rows(trained))
+        return [
+            self._backend.shard(part, partial(self._make_shard, holdings[part], real[part]))
+            for part in parts
+        ]
 
     def _holdings(self) -> list[Holding]:
         groups = map(self.division.divide, self._job.leaves(self.network))

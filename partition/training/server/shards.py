@@ -38,8 +38,6 @@ class Push(NamedTuple):
 class Shard:
     """Takes the first push of each task of the open round, so any task may be done again."""
 
-    ANYTIME = ("fetch",)
-
     def __init__(self, start: Holding) -> None:
         self._holding, self._round = start, -1
         self._staleness: dict[int, int] = {}  # of the tasks that are in
@@ -152,7 +150,7 @@ class VectorShard(Shard):
         return [self._vectors[name] for name in names]
 
     def restore(self, vectors: dict[str, Weights]) -> None:
-        self._vectors |= jax.tree.map(np.asarray, vectors)
+        self._vectors = jax.tree.map(np.asarray, vectors)
 
     def _vector(self, name: str) -> Weights:
         return self._holding.weights if name == "weights" else self._vectors[name]

@@ -15,13 +15,15 @@ from jax.sharding import Mesh
 
 from partition.errors import TrainingError
 from partition.runtime.devices import independent_meshes, own_cpu_devices
-from partition.training.server.actors import POLL_SECONDS
+from partition.training.server.actors import ANYTIME, POLL_SECONDS, T
 
 _GRACE_SECONDS = 5.0  # for actors to end their current call once the run is over
 _UNDER_WAY = 2  # calls to one actor, beyond which a caller is held back for a while
 
 
 class Threads:
+    home = None
+
     def __init__(self, replicas: int, parts: int) -> None:
         self._shape = replicas, parts
         self._replicas: list[Threaded] = []
@@ -30,6 +32,9 @@ class Threads:
     @cached_property
     def _meshes(self) -> list[Mesh]:
         return independent_meshes(*self._shape)
+
+    def share(self, value: T) -> T:
+        return value
 
     def shard(self, part: int, make: Callable[[jax.Device], object]) -> "Threaded":
         device = own_cpu_devices("shards", self._shape[1])[part]
@@ -62,7 +67,7 @@ class Threaded:
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         future = Future[Any]()
-        if self._stopped or method in getattr(self._target, "ANYTIME", ()):
+        if self._stopped or method in ANYTIME:
             self._run(future, method, arguments)
         else:
             # A replica that ran on while pushes queue up would gain nothing but staleness.

@@ -1,0 +1,98 @@
+"""The back end that gives each replica and each shard processes of its own on a Ray cluster."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import jax
+import ray
+from jax.sharding import Mesh
+
+from partition.cluster.actors import Processes
+from partition.cluster.connection import connected
+from partition.cluster.parcels import Shared
+from partition.cluster.placement import Demand, divide
+from partition.errors import ClusterError
+from partition.planning import Plan
+from partition.runtime.devices import PART, cpu_mesh, device_grid
+
+_WATCH_SECONDS = 0.5
+_END_SECONDS = 20.0
+
+# Those of JAX's options that change a result.
+_OPTIONS = (
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_threefry_partitionable",
+)
+
+
+class RayBackend:
+    """With `together`, it makes room for one `group`, and otherwise for each `replica`."""
+
+    def __init__(self, address: str | None, plan: Plan, replicas: int, together: bool) -> None:
+        self._parts, self._actors = plan.devices, dict[str, Processes]()
+        self._replaced: list[Processes] = []
+        self._options = {name: jax.config.values[name] for name in _OPTIONS}
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="the watcher", daemon=True)
+        with ExitStack() as stack:
+            stack.enter_context(connected(address))
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            shape = (1, replicas * plan.devices) if together else (replicas, plan.devices)
+            self._demand = divide(nodes, *shape, plan.hardware)
+            self.kernel = None if self._demand.kind == "CPU" else "xla"
+            self._watcher.start()
+            self._connection = stack.pop_all()
+
+    @property
+    def home(self) -> Mesh:
+        return cpu_mesh(self._parts)
+
+    def share(self, value: Any) -> Any:
+        return Shared(value)
+
+    def shard(self, part: int, make: Callable[[jax.Device], object]) -> Processes:
+        return self._start(f"shard {part}", Demand(), partial(_on_device, make))
+
+    def replica(self, number: int, make: Callable[[Mesh], object]) -> Processes:
+        return self._start(f"replica {number}", self._demand, partial(_on_mesh, make, self._parts))
+
+    def group(self, make: Callable[[], object]) -> Processes:
+        return self._start("the group of replicas", self._demand, make)
+
+    def close(self) -> None:
+        with self._connection:
+            self._closing.set()
+            self._watcher.join(_END_SECONDS)
+
+    def _start(self, name: str, demand: Demand, make: Callable[[], object]) -> Processes:
+        if earlier := self._actors.get(name):
+            self._replaced.append(earlier)
+        self._actors[name] = actor = Processes(name, demand, self._options, make)
+        return actor
+
+    def _watch(self) -> None:
+        """It alone ends actors, so that a cluster that does not answer cannot keep the caller."""
+        last = False
+        while not last:
+            last = self._closing.wait(_WATCH_SECONDS)
+            replaced = [self._replaced.pop() for _ in range(len(self._replaced))]
+            for actor in [*replaced, *self._actors.copy().values()]:
+                try:
+                    actor.watch(_WATCH_SECONDS)
+                    if last or actor.fate or actor in replaced:
+                        actor.end()
+                except Exception as error:
+                    actor.fail(ClusterError(f"Ray has failed ({type(error).__name__}: {error})"))
+
+
+def _on_device(make: Callable[[jax.Device], object]) -> object:
+    return make(jax.devices()[0])
+
+
+def _on_mesh(make: Callable[[Mesh], object], parts: int) -> object:
+    return make(Mesh(device_grid(1, parts)[0], (PART,)))

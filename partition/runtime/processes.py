@@ -1,0 +1,98 @@
+"""Processes that run one program under `jax.distributed`: how they agree, and how the first acts
+for all. Every process must make each of these calls. In a lone process they send nothing."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from partition.errors import TrainingError, UsageError
+
+T = TypeVar("T")
+
+_SMALLEST, _LARGEST = 1 << 12, 1 << 24  # bytes of a message; each size is compiled once
+
+
+def several() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_first() -> bool:
+    return not several() or jax.process_index() == 0
+
+
+def highest(number: int) -> int:
+    """Of the numbers that the processes give."""
+    return int(multihost_utils.process_allgather(np.int32(number)).max()) if several() else number
+
+
+@contextmanager
+def everywhere() -> Iterator[None]:
+    """An error in any process is raised in all, so that none is left waiting in a collective."""
+    own = None
+    try:
+        yield
+    except Exception as error:
+        if not several():
+            raise
+        own = error
+    if failed := highest(jax.process_index() + 1 if own else 0):
+        told = _broadcast(own and _portable(own), failed - 1)
+        raise own or told
+
+
+def on_first(
+    action: Callable[[Callable[[Any], Any]], T], together: Callable[[Any], Any] = lambda _: None
+) -> T:
+    """Calls `action(ask)` in the first process, and gives its result, or its error, in all.
+
+    `ask(key)` has every process call `together(key)`, which may therefore gather an array.
+    """
+    if not several():
+        return action(together)
+    if not is_first():
+        while (message := _broadcast(None))[0] == "ask":
+            together(message[1])
+        if message[0] == "error":
+            raise message[1]
+        return message[1]
+
+    def ask(key: Any) -> Any:
+        _broadcast(("ask", key))
+        return together(key)
+
+    try:
+        result = action(ask)
+    except Exception as error:
+        _broadcast(("error", _portable(error)))
+        raise
+    _broadcast(("result", result))
+    return result
+
+
+def _portable(error: Exception) -> Exception:
+    """Others' classes of error may not survive the journey."""
+    ours = isinstance(error, UsageError | TrainingError)
+    sent = type(error)(str(error)) if ours else TrainingError(f"{type(error).__name__}: {error}")
+    sent.add_note(f"raised in process {jax.process_index()}")
+    return sent
+
+
+def _broadcast(value: Any, source: int = 0) -> Any:
+    sending = jax.process_index() == source
+    data = np.frombuffer(pickle.dumps(value, protocol=5) if sending else b"", np.uint8)
+    digits = np.array(divmod(len(data), _LARGEST), np.int32)
+    told = multihost_utils.broadcast_one_to_all(digits, sending)
+    length = int(told[0]) * _LARGEST + int(told[1])
+    size = min(max(1 << length.bit_length(), _SMALLEST), _LARGEST)
+    received = bytearray()
+    for start in range(0, length, size):
+        block, own = np.zeros(size, np.uint8), data[start : start + size]
+        block[: len(own)] = own
+        arrived = multihost_utils.broadcast_one_to_all(block.view(np.uint32), sending)
+        received += b"" if sending else arrived.tobytes()
+    return value if sending else pickle.loads(received)
