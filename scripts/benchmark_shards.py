@@ -48,8 +48,7 @@ class Sender:
     def ours(self) -> None:
         self.task += 1
         push = Push(0, self.task, {"a": {"kernel": self.gradient}}, 0, {}, {}, 1)
-        pushes = [shard.call("push", push) for shard in self.shards]
-        answers(pushes)
+        ask_all(self.shards, "push", push)
         held = ask_all(self.shards, "fetch")
         assert all(own.version == self.task and own.weights["a"]["kernel"][-1] < 1 for own in held)
 
@@ -60,8 +59,8 @@ class Sender:
     def race(self) -> tuple[float, float]:
         """In turns, so that both meet the same noise. The first turn warms up."""
         turns = [(_seconds(self.ours), _seconds(self.theirs)) for _ in range(TURNS + 1)]
-        ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
-        return ours, theirs
+        ours, theirs = zip(*turns[1:], strict=True)
+        return statistics.median(ours), min(theirs)  # theirs is slow whenever it meets new pages
 
 
 def _seconds(call: Callable[[], None]) -> float:
@@ -74,10 +73,10 @@ def _seconds(call: Callable[[], None]) -> float:
 def main() -> int:
     missed = False
     for count in (1, 2):
-        plan = pt.plan(pt.sequential(1, pt.Dense(1)), 1, 1)
+        plan = pt.plan(pt.sequential((1,), pt.Dense(1)), 1, 1)
         with closing(RayBackend("local", plan, replicas=1, together=False)) as backend:
             start = Holding({"a": {"kernel": np.ones(VALUES // count, np.float32)}}, {}, {})
-            make = partial(OptimizingShard, optax.adagrad(0.01), {}, start, {})
+            make = partial(OptimizingShard, optax.adagrad(0.01), {}, True, start, {})
             shards = [backend.shard(part, make) for part in range(count)]
             ask_all(shards, "open", 0)
             bare = [ray.remote(num_cpus=0)(Bare).remote(VALUES // count) for _ in shards]

@@ -113,3 +113,8 @@ def test_the_autoencoder_script(tmp_path):
 def test_the_pathway_script(tmp_path):
     printed = python(tmp_path, ROOT / "scripts/train_pathways.py", "--people=6000", "--genes=100")
     assert "6 of the 6 planted genes lead" in printed
+
+
+def test_a_run_on_a_private_ray_keeps_to_loopback(tmp_path):
+    printed = python(tmp_path, ROOT / "scripts/check_loopback.py")
+    assert "0 calls name another; 0 files are left" in printed

@@ -12,12 +12,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from rich.text import Text
 
 from partition.cluster.hosts import HOST_OPTIONS, ReplicaHost, Seat, ShardHost
 from partition.cluster.parcels import pack
 from partition.cluster.placement import Demand
 from partition.errors import ClusterError
-from partition.training.server.actors import ANYTIME, LostError, ShardError
+from partition.training.server.actors import LostError, ShardError
 
 SILENT_SECONDS = 15.0  # a process that answers no ping for this long has stalled
 PLACE_SECONDS = 300.0  # for the cluster to find room, perhaps on a node that it must start
@@ -34,10 +35,10 @@ class Handle:
         future = Future[Any]()
 
         def done(call: Future[Any]) -> None:
-            if error := _error(self.name, call):
+            try:
+                future.set_result(_result(self.name, call))
+            except BaseException as error:
                 future.set_exception(error)
-            else:
-                future.set_result(call.result())
 
         _send(self._host, method, arguments).add_done_callback(done)
         return future
@@ -76,9 +77,10 @@ class Processes:
                 future.set_exception(self.fate)
                 return future
             self._waiting.add(future)
-        calls = [_send(host, method, arguments) for host in self._hosts]
-        for call in calls:
-            call.add_done_callback(partial(self._returned, future, calls))
+        results: dict[int, Any] = {}
+        for rank, host in enumerate(self._hosts):
+            returned = partial(self._returned, future, results, rank)
+            _send(host, method, arguments).add_done_callback(returned)
         return future
 
     def watch(self, seconds: float) -> None:
@@ -86,8 +88,8 @@ class Processes:
         if self.fate:
             return None
         for rank, ping in enumerate(self._pings):
-            if ping.done() and (error := _error(self.name, ping)):
-                return self.fail(error)
+            if ping.done() and ping.exception():
+                return self.fail(_death(self.name, ping.exception()))
             if ping.done():
                 self._pings[rank], self._silences[rank] = (
                     self._hosts[rank].ping.remote().future(),
@@ -123,17 +125,23 @@ class Processes:
         if self._unplaced >= PLACE_SECONDS:
             self.fail(ClusterError(f"the cluster had no room for {wants} in {PLACE_SECONDS:g} s"))
 
-    def _returned(self, future: Future[Any], calls: list[Future[Any]], call: Future[Any]) -> None:
-        error = _error(self.name, call)
-        if isinstance(error, LostError) and not isinstance(error, ShardError):
-            self.fail(error)
-        elif error and len(calls) > 1 and not isinstance(error, ShardError):
-            self._suspicion = self._suspicion or error  # the others may wait for this one forever
-        elif error:
-            self._settle(future, future.set_exception, error)
-        elif all(each.done() and not each.exception() for each in calls):
+    def _returned(
+        self, future: Future[Any], results: dict[int, Any], rank: int, call: Future[Any]
+    ) -> None:
+        try:
             # Ray's arrays lie in its store, which a run's network outlives.
-            self._settle(future, future.set_result, copy.deepcopy(calls[0].result()))
+            results[rank] = copy.deepcopy(_result(self.name, call))
+            if len(results) == len(self._hosts):
+                self._settle(future, future.set_result, results[0])
+        except ShardError as error:  # which leaves a group in step
+            self._settle(future, future.set_exception, error)
+        except LostError as error:
+            self.fail(error)
+        except BaseException as error:
+            if len(self._hosts) == 1:
+                self._settle(future, future.set_exception, error)
+            else:  # the others may wait for this one forever
+                self._suspicion = self._suspicion or error
 
     def fail(self, fate: BaseException) -> None:
         with self._lock:
@@ -161,17 +169,22 @@ def _start(demand: Demand) -> tuple[Any, list[Any]]:
 
 
 def _send(host: Any, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
-    return (host.run_anytime if method in ANYTIME else host.run).remote(method, *arguments).future()
+    run = host.run_beside if method == "abandon" else host.run
+    return run.remote(method, *arguments).future()
 
 
-def _error(name: str, call: Future[Any]) -> BaseException | None:
-    """What was raised there, or else that the process is gone."""
+def _result(name: str, call: Future[Any]) -> Any:
+    """Raises what was raised there, or else that the process is gone."""
     error: Any = call.exception()
     if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
-        error.cause.add_note(f"raised in {name}:\n{error.traceback_str.strip()}")
-        return error.cause
-    if error is None:
-        return None
-    lost = LostError(f"{name} has died")
-    lost.__cause__ = error
-    return lost
+        error.cause.add_note(f"raised in {name}:\n{Text.from_ansi(str(error)).plain}")
+        raise error.cause
+    if error:
+        raise _death(name, error)
+    return call.result()
+
+
+def _death(name: str, cause: BaseException | None) -> LostError:
+    death = LostError(f"{name} has died")
+    death.__cause__ = cause
+    return death

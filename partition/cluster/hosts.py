@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from partition.cluster.parcels import unpack
 _JOIN_SECONDS = 600
 _HEARTBEAT_SECONDS = 60  # longer than the driver's own deadline, which can name the process
 
-HOST_OPTIONS: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": {"anytime": 4, "pulse": 1}}
+HOST_OPTIONS: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": {"beside": 1}}
 
 
 class Seat(NamedTuple):
@@ -30,11 +29,11 @@ class Host:
     """Ray never restarts it, and never repeats a call, so it cannot answer with an empty state."""
 
     def __init__(self) -> None:
-        self._built, self._rank = threading.Event(), 0
+        self._rank = 0
         self._target: Any = None
         self._error: Exception | None = None
 
-    @ray.method(concurrency_group="pulse")
+    @ray.method(concurrency_group="beside")
     def ping(self) -> None:
         pass
 
@@ -54,8 +53,6 @@ class Host:
             self._target = unpack(make[0])()
         except Exception as error:
             self._error = error
-        finally:
-            self._built.set()
 
     def run(self, method: str, *arguments: Any) -> Any:
         if self._error:
@@ -63,9 +60,9 @@ class Host:
         result = getattr(self._target, method)(*arguments)
         return None if self._rank else result  # the first answers for its group
 
-    @ray.method(concurrency_group="anytime")
-    def run_anytime(self, method: str, *arguments: Any) -> Any:
-        return self.run(method, *arguments) if self._built.is_set() else None
+    @ray.method(concurrency_group="beside")
+    def run_beside(self, method: str, *arguments: Any) -> Any:
+        return self.run(method, *arguments) if self._target else None
 
 
 class ReplicaHost(Host):

@@ -20,6 +20,7 @@ from partition.training.server import (
     Habits,
     OptimizingShard,
     Receipt,
+    Remote,
     Server,
     in_order,
 )
@@ -77,7 +78,7 @@ class _Asynchronous:
         layers = (node.layer for node in job.plan._graph.layers)
         momenta = {str(x.name): x.momentum for x in layers if isinstance(x, BatchNorm)}
         habits = Habits(False, options.n_fetch, options.local_learning_rate, options.overlap)
-        make_shard = partial(OptimizingShard, job.optimizer, momenta)
+        make_shard = partial(OptimizingShard, job.optimizer, momenta, isinstance(backend, Remote))
         self._server = server = Server(job, backend, make_shard, options.replicas, habits)
         self.network = server.network
         bound, self._size, clocks = options.max_staleness, options.n_push, None

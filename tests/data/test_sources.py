@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import struct
 
 import numpy as np
@@ -100,3 +101,26 @@ def test_other_mistakes(tmp_path):
     refused(file, r"a\.npz cannot be read")
     (write_idx(tmp_path) / "other-train-images-idx3-ubyte").write_bytes(idx(X))
     refused(tmp_path, "keep one data set in a folder")
+
+
+def test_what_came_from_a_file_is_sent_as_its_name(tmp_path):
+    x = np.asfortranarray(np.arange(60000.0).reshape(100, 600))
+    np.save(tmp_path / "x_train.npy", x)
+    mapped = np.load(tmp_path / "x_train.npy", mmap_mode="r")
+    for data, expected, small in [
+        (tmp_path, x, True),
+        ({"x": mapped, "y": np.arange(100)}, x, True),
+        (mapped[50:], x[50:], False),  # a view has its base's offset
+    ]:
+        sent = pickle.dumps(open_data(data, "data")["train"])
+        assert (len(sent) < 2000) == small
+        np.testing.assert_array_equal(pickle.loads(sent)[np.arange(9)]["x"], expected[:9])
+    del mapped, data
+    sent = pickle.dumps(open_data(tmp_path, "data")["train"])
+    np.save(tmp_path / "x_train.npy", x[:7])
+    with pytest.raises(ValueError, match=r"has 7 examples on .* but 100 where the run was started"):
+        pickle.loads(sent)
+    tmp_path.rename(moved := tmp_path.with_name("moved"))
+    with pytest.raises(FileNotFoundError, match="replicas read their own data"):
+        pickle.loads(sent)
+    moved.rename(tmp_path)

@@ -14,7 +14,6 @@ from partition.errors import TrainingError
 STALL_SECONDS = 1800.0
 POLL_SECONDS = 0.1  # some platforms deliver no signal during a wait
 LIVES = 5  # something that is lost this often, with no progress in between, is given up
-ANYTIME = "fetch", "abandon"  # methods that may run beside another
 
 T = TypeVar("T")
 
@@ -37,8 +36,8 @@ class Actor(Protocol):
     name: str
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls run one at a time, in order, except that those in `ANYTIME` may run beside
-        another. A failure of any kind is the future's exception."""
+        """Calls run one at a time, in order. "abandon" runs beside them, and so does "fetch" if
+        the result is not copied. A failure of any kind is the future's exception."""
 
 
 class Backend(Protocol):

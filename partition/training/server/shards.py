@@ -15,7 +15,7 @@ from partition.training.objective import apply_gradient
 
 
 class Holding(NamedTuple):
-    """A shard's share of the network. Its arrays never change, as an update makes new ones."""
+    """A shard's share of the network. What a caller is given never changes."""
 
     weights: Weights
     running: Weights
@@ -72,12 +72,15 @@ class OptimizingShard(Shard):
     """Applies an optimiser to each push.
 
     `real` marks the rows that are not padding, and `momenta` are those of the running statistics.
+    Updates are `in_place` if every fetch is copied before the next call, which saves the time that
+    new memory costs. Otherwise a replica may still be computing on the arrays that it fetched.
     """
 
     def __init__(
         self,
         optimizer: optax.GradientTransformation,
         momenta: Mapping[str, float],
+        in_place: bool,
         start: Holding,
         real: Weights,
         device: jax.Device,
@@ -86,9 +89,14 @@ class OptimizingShard(Shard):
         self._put, self._momenta = partial(jax.device_put, device=device), momenta
         self._real = self._put(real)
         self._state = self._put(jax.jit(optimizer.init)(self._put(start.weights)))
-        # The weights are not donated: a replica may still be computing on the ones it fetched.
+        self._in_place, donated = in_place, (0, 1) if in_place else 1
+        self._arrays: Any = None  # of which the holding's weights are views
         apply, here = partial(apply_gradient, optimizer), SingleDeviceSharding(device)
-        self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=1)
+        self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=donated)
+
+    def replace(self, holding: Holding) -> None:
+        super().replace(holding)
+        self._arrays = None
 
     def state(self) -> Any:
         return self._state
@@ -97,11 +105,14 @@ class OptimizingShard(Shard):
         self._state = jax.tree.map(jax.numpy.copy, self._put(state))  # its own, to be donated
 
     def _take(self, push: Push) -> None:
-        held = self._holding
-        weights, self._state = self._apply(held.weights, self._state, push.gradient, self._real)
+        held, weights = self._holding, self._arrays or self._holding.weights
+        if self._in_place:  # JAX writes over no array that NumPy has a view of
+            weights = self._arrays or jax.tree.map(jax.numpy.copy, self._put(weights))
+            self._holding = held = held._replace(weights={})
+        self._arrays, self._state = self._apply(weights, self._state, push.gradient, self._real)
         average = partial(self._average, push.batches)
         running = jax.tree.map_with_path(average, held.running, push.before, push.after)
-        weights = jax.tree.map(np.asarray, weights)
+        weights = jax.tree.map(np.asarray, self._arrays)
         self._holding = Holding(weights, running, held.frozen, held.version + 1)
 
     def _average(

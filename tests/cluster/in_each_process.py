@@ -1,0 +1,149 @@
+"""Run by each of two processes with two devices. It pickles what came of every trial."""
+
+import errno
+import os
+import pickle
+import signal
+import sys
+from concurrent.futures import Future
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from cases import network, output_and_gradients
+from distributed import MODEL, X, Y, train
+from jax.sharding import Mesh
+
+import partition as pt
+from partition.cluster.hosts import Seat, start_jax
+from partition.data import Examples, Position, open_data
+from partition.runtime.devices import device_grid
+from partition.storage.checkpoints import Checkpoints
+from partition.training import saving
+from partition.training.job import Job
+from partition.training.losses import cross_entropy
+from partition.training.server.replicas import Habits, Order, Replica
+from partition.training.server.shards import Holding
+
+RANK = int(sys.argv[1])
+start_jax(Seat(RANK, 2, 2, True, {}), sys.argv[2], "127.0.0.1")
+
+
+class Watched:
+    """Calls `act` with the number of each read."""
+
+    def __init__(self, act=lambda _: None):
+        self.act, self.sizes = act, []
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, indices):
+        self.sizes.append(len(indices))
+        self.act(len(self.sizes))
+        return {"x": X[indices], "y": Y[indices]}
+
+
+def result(run):
+    return {"weights": run.network.get_weights(), "summary": run.summary, "history": run.history}
+
+
+def gradients():
+    found = {}
+    for devices in (2, 4):
+        net = network(pt.plan(MODEL, devices, 8))
+        net.eval()
+        y, dx, dw = output_and_gradients(net, X[:8], X[:8, 0, :4, 0])
+        held = net.layers["local"]["kernel"].get_value()
+        share = sum(shard.data.size for shard in held.addressable_shards) / held.size
+        found[devices] = np.asarray(y), np.asarray(dx), dw, share
+    net.save("saved")
+    return found
+
+
+def one_replica():
+    return result(train(out="one", on_epoch=lambda run: RANK or run.log(first=1)))
+
+
+def two_replicas():
+    data = Watched()
+    return result(train(data, strategy=pt.Sync(2, all_reduce="ring"))) | {"sizes": data.sizes}
+
+
+def signalled():
+    def act(read):
+        if RANK and read == 20:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch.object(saving, "has_room_for_a_copy", lambda _: False):
+        train(Watched(act), out="broken")
+
+
+def resumed():
+    kept = sorted(path.name for path in Path().glob("broken/checkpoints/*"))
+    return result(train(out="broken", resume=True)) | {"kept": kept}
+
+
+def stopped_by_one():
+    return train(on_epoch=lambda run: RANK and run.stop()).epoch
+
+
+def bad_callback():
+    train(on_epoch=lambda run: 1 / (1 - RANK), out="callback")
+
+
+def bad_data():
+    train(Watched(lambda read: 1 / (1 - (RANK and read == 5))))
+
+
+def full_disk():
+    with mock.patch.object(Checkpoints, "write", side_effect=OSError(errno.ENOSPC, "full")):
+        train(out="full")
+
+
+def occupied():
+    train(out="one")
+
+
+def asynchronous():
+    train(strategy=pt.Downpour(2))
+
+
+def uneven():
+    network(pt.plan(MODEL, 3, 8))
+
+
+def shards_called():
+    """By a replica of four parts."""
+    examples = Examples(open_data((X, Y), "")["train"], MODEL._graph, "", None)
+    job, calls = Job(pt.plan(MODEL, 4, 16), examples, cross_entropy, None, 0), []
+
+    class Shard:
+        def __init__(self, part):
+            self.part = part
+
+        def call(self, method, *_):
+            calls.append((method, self.part))
+            (future := Future()).set_result(holdings[self.part % 2] if method == "fetch" else 0)
+            return future
+
+    mesh = Mesh(device_grid(1, 4)[0], ("part",))
+    replica = Replica(job, Habits(), [*map(Shard, range(4))], mesh)
+    groups = map(replica._division.divide, job.leaves(job.network(mesh)))
+    holdings = [Holding(*own) for own in zip(*groups, strict=True)]
+    replica.work(Order(0, 0, [Position()], False))
+    return set(calls)
+
+
+outcomes = {}
+for trial in (
+    *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
+    *(bad_data, full_disk, occupied, asynchronous, uneven, shards_called),
+):
+    try:
+        outcomes[trial.__name__] = trial()
+    except BaseException as error:
+        outcomes[trial.__name__] = f"{type(error).__name__}: {error}"
+Path("../outcomes").with_suffix(f".{RANK}").write_bytes(pickle.dumps(outcomes))
+jax.distributed.shutdown()
