@@ -66,7 +66,8 @@ def cluster_of(nodes):
         with subprocess.Popen(command, env=environment, **pipes) as head:
             try:
                 assert select.select([head.stdout], [], [], 180)[0]
-                assert (address := head.stdout.readline().strip())
+                address = head.stdout.readline().strip()
+                assert address
                 yield Cluster(address, "secret", head.pid)
             finally:
                 started = psutil.Process(head.pid).children(recursive=True)

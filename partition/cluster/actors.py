@@ -21,6 +21,7 @@ from partition.errors import ClusterError
 from partition.training.server.actors import LostError, ShardError
 
 SILENT_SECONDS = 15.0  # a process that answers no ping for this long has stalled
+START_SECONDS = 90.0  # for its first answer, which follows its imports
 PLACE_SECONDS = 300.0  # for the cluster to find room, perhaps on a node that it must start
 _BLAME_SECONDS = 2.0  # when one process of a group fails, another's death may yet explain it
 
@@ -58,7 +59,7 @@ class Processes:
         self._lock, self._waiting = threading.Lock(), set[Future[Any]]()
         self._ended = False
         self._suspicion: BaseException | None = None
-        self._unplaced = self._suspected = 0.0  # seconds
+        self._unplaced = self._starting = self._suspected = 0.0  # seconds
         self._place, self._hosts = _start(demand)
         self._pings = [host.ping.remote().future() for host in self._hosts]
         self._silences: list[float | None] = [None] * demand.processes  # None until it is there
@@ -100,7 +101,7 @@ class Processes:
         if max(silence or 0 for silence in self._silences) >= SILENT_SECONDS:
             self.fail(LostError(f"{self.name} gave no sign of life for {SILENT_SECONDS:g} s"))
         if None in self._silences:
-            self._wait_for_room(seconds)
+            self._wait_for_start(seconds)
         if self._suspicion:
             self._suspected += seconds
             if self._suspected >= _BLAME_SECONDS:
@@ -115,6 +116,13 @@ class Processes:
             ray.kill(host)
         if self._place:
             ray.util.remove_placement_group(self._place)
+
+    def _wait_for_start(self, seconds: float) -> None:
+        if self._place and ray.util.placement_group_table(self._place)["state"] != "CREATED":
+            return self._wait_for_room(seconds)
+        self._starting += seconds
+        if self._starting >= START_SECONDS:
+            self.fail(LostError(f"{self.name} did not start in {START_SECONDS:g} s"))
 
     def _wait_for_room(self, seconds: float) -> None:
         before, self._unplaced = self._unplaced, self._unplaced + seconds

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import ray
 from jax.sharding import Mesh
+from ray.exceptions import RayError
 
 from partition.cluster.actors import Processes
 from partition.cluster.connection import connected
@@ -72,7 +73,10 @@ class RayBackend:
     def _start(self, name: str, demand: Demand, make: Callable[[], object]) -> Processes:
         if earlier := self._actors.get(name):
             self._replaced.append(earlier)
-        self._actors[name] = actor = Processes(name, demand, self._options, make)
+        try:
+            self._actors[name] = actor = Processes(name, demand, self._options, make)
+        except RayError as error:
+            raise _failure(error) from error
         return actor
 
     def _watch(self) -> None:
@@ -87,7 +91,11 @@ class RayBackend:
                     if last or actor.fate or actor in replaced:
                         actor.end()
                 except Exception as error:
-                    actor.fail(ClusterError(f"Ray has failed ({type(error).__name__}: {error})"))
+                    actor.fail(_failure(error))
+
+
+def _failure(error: Exception) -> ClusterError:
+    return ClusterError(f"Ray has failed ({type(error).__name__}: {error})")
 
 
 def _on_device(make: Callable[[jax.Device], object]) -> object:

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ray
+from ray import cloudpickle
 
 from partition.cluster.parcels import unpack
+from partition.errors import TrainingError
 
 _JOIN_SECONDS = 600
 _HEARTBEAT_SECONDS = 60  # longer than the driver's own deadline, which can name the process
@@ -55,9 +57,16 @@ class Host:
             self._error = error
 
     def run(self, method: str, *arguments: Any) -> Any:
-        if self._error:
-            raise self._error
-        result = getattr(self._target, method)(*arguments)
+        try:
+            if self._error:
+                raise self._error
+            result = getattr(self._target, method)(*arguments)
+        except Exception as error:
+            try:
+                cloudpickle.loads(cloudpickle.dumps(error))
+            except Exception:  # Ray would report it as a failure of its own
+                raise TrainingError(f"{type(error).__name__}: {error}") from error
+            raise
         return None if self._rank else result  # the first answers for its group
 
     @ray.method(concurrency_group="beside")

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 import ray
 from ray import cloudpickle
+from ray.exceptions import GetTimeoutError
 
-from partition.errors import UsageError
+from partition.errors import ClusterError, UsageError
+
+_FETCH_SECONDS = 600.0
 
 
 def pack(value: Any) -> Any:
@@ -33,9 +36,14 @@ def pack(value: Any) -> Any:
 
 def unpack(reference: Any) -> Any:
     """Not by Ray itself, which would hide an error, such as a missing file, in one of its own."""
-    pickled, buffers = ray.get(reference)
     try:
+        pickled, buffers = ray.get(reference, timeout=_FETCH_SECONDS)
         return pickle.loads(pickled, buffers=buffers)
+    except GetTimeoutError as error:
+        raise ClusterError(
+            f"the node {ray.util.get_node_ip_address()} did not get the job from the driver's in "
+            f"{_FETCH_SECONDS:g} s; let the nodes reach each other on all of Ray's ports"
+        ) from error
     except ModuleNotFoundError as error:
         raise UsageError(
             f"the node {ray.util.get_node_ip_address()} cannot import {error.name!r}, which the "

@@ -2,7 +2,8 @@
 for all. Every process must make each of these calls. In a lone process they send nothing."""
 
 import pickle
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -36,13 +37,29 @@ def everywhere() -> Iterator[None]:
     own = None
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not several():
             raise
         own = error
     if failed := highest(jax.process_index() + 1 if own else 0):
         told = _broadcast(own and _portable(own), failed - 1)
         raise own or told
+
+
+def check_alike(batch: Mapping[str, Any]) -> None:
+    """The parts of a replica would silently compute on different examples."""
+    for name, array in sorted(batch.items()) if several() else ():
+        pieces = [(0, array)]
+        if isinstance(array, jax.Array):
+            pieces = [(own.index[0].start or 0, own.data) for own in array.addressable_shards]
+        marks = [(row, zlib.crc32(np.asarray(piece).tobytes())) for row, piece in pieces]
+        told = multihost_utils.process_allgather(np.array(marks, np.uint32)).reshape(-1, 2)
+        if len(np.unique(told, axis=0)) > len(np.unique(told[:, 0])):
+            raise UsageError(
+                f"the training data: {name!r} differs between processes that read the same "
+                "examples; give all the same data, and if it is random, a generator of its own "
+                "with a fixed seed"
+            )
 
 
 def on_first(
@@ -74,8 +91,10 @@ def on_first(
     return result
 
 
-def _portable(error: Exception) -> Exception:
+def _portable(error: BaseException) -> BaseException:
     """Others' classes of error may not survive the journey."""
+    if isinstance(error, SystemExit):
+        return SystemExit(error.code if isinstance(error.code, int | None) else str(error.code))
     ours = isinstance(error, UsageError | TrainingError)
     sent = type(error)(str(error)) if ours else TrainingError(f"{type(error).__name__}: {error}")
     sent.add_note(f"raised in process {jax.process_index()}")

@@ -7,6 +7,7 @@ import numpy as np
 from partition.data import Examples
 from partition.dsl import Model
 from partition.runtime import Network
+from partition.runtime.processes import everywhere
 
 
 def has_classes(model: Model, example: Mapping[str, np.ndarray]) -> bool:
@@ -21,7 +22,10 @@ def accuracy(net: Network, examples: Examples) -> float:
     """The share of class numbers whose logit is the largest, or of binary labels whose logit has
     the right sign. Negative labels do not count."""
     right = labels = 0
-    for batch in examples.in_order(net.plan.batch_size):
+    batches = examples.in_order(net.plan.batch_size)
+    for _ in range(0, len(examples), net.plan.batch_size):
+        with everywhere():
+            batch = next(batches)
         logits, y = net.predict(batch), batch["y"]
         hits = (logits > 0) == (y > 0.5) if y.ndim == logits.ndim else logits.argmax(-1) == y
         right, labels = right + int(hits.sum()), labels + int((y >= 0).sum())

@@ -92,10 +92,13 @@ class Epochs:
             if saver:
                 stack.enter_context(saver)
                 stack.callback(self._wait_for_saver, alone=True)
-            while not self._ended():
-                while self._tally.start < len(self._job.examples):
-                    self._advance()
-                self._end_epoch()
+            try:
+                while not self._ended():
+                    while self._tally.start < len(self._job.examples):
+                        self._advance()
+                    self._end_epoch()
+            except ClusterError as error:
+                raise ClusterError(f"the run cannot go on: {error}; {self._safe()}") from error
             self._finish()
         return run
 
@@ -143,19 +146,26 @@ class Epochs:
         lost = self.run.step - step
         self._display.take_back(self._tally.start - tally.start)
         self.run.step, self._tally, self._lost_updates = step, tally, self._lost_updates + lost
+        self._rejections.clear()
         if isinstance(error, LostError):
             logging.getLogger("partition").warning(
                 "The run goes back to step %d, which costs %d updates: %s.", step, lost, error
             )
             return self._obey_signal()
-        safe = "give out= to have checkpoints to resume from"
-        if self._saver and (step or lost):
-            self._checkpoint(self._progress())
-            self._wait_for_saver()
-            safe = f"resume=True (--resume) goes on from step {step:,} in {self._saver.path}"
-        elif self._saver:
-            safe = "no step was taken"
-        raise ClusterError(f"the run cannot go on: {error}; {safe}") from error
+        self._checkpoint(self._progress())
+        raise error
+
+    def _safe(self) -> str:
+        """What is left of a run that cannot go on."""
+        if not self._saver:
+            return "give out= to have checkpoints to resume from"
+        if not (self.run.step or self._lost_updates):
+            return "no step was taken"
+        self._wait_for_saver()
+        return (
+            f"resume=True (--resume) goes on from step {self.run.step:,} in {self._saver.path}, "
+            f"and faults have cost {self._lost_updates:,} updates"
+        )
 
     def _on_step(self, outcome: Outcome) -> None:
         self.run.step += 1
@@ -241,6 +251,8 @@ class Epochs:
         if self._saver:
             self._wait_for_saver()
             self._saver.finish(self.run.summary)
+            if number := highest(self._interrupts.pending or 0):
+                self._interrupts.deliver(number)
 
     def _progress(self) -> dict[str, Any]:
         return {

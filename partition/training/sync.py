@@ -16,7 +16,7 @@ from partition.data import Batch, Position
 from partition.errors import check_name, whole_number
 from partition.runtime.all_reduce import ALL_REDUCES
 from partition.runtime.devices import PART, REPLICA, along, device_grid, spans_processes
-from partition.runtime.processes import everywhere
+from partition.runtime.processes import check_alike, everywhere
 from partition.storage import LazyArrays
 from partition.training.job import Halted, Job, OnStep, Outcome, Trainer
 from partition.training.server import Backend, Remote
@@ -79,6 +79,7 @@ class _InStep:
         batches = map(self._load, self._batches.ahead(first, most))
         with everywhere():
             batch = next(batches, None)
+        check_alike(batch.arrays if batch else {})
         while batch is not None and not halted():
             loss, weights, self._state, running = self._step.run(
                 weights, self._state, running, fixed, batch

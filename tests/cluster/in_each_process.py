@@ -97,6 +97,22 @@ def bad_data():
     train(Watched(lambda read: 1 / (1 - (RANK and read == 5))))
 
 
+def bad_test_data():
+    train(test_data=Watched(lambda read: 1 / (1 - (RANK and read == 5))))
+
+
+def random_data():
+    train((X + RANK * np.float32(1e-3), Y))
+
+
+def leaving():
+    train(on_epoch=lambda run: RANK and sys.exit(3))
+
+
+def signalled_last():
+    train(on_epoch=lambda run: RANK and signal.raise_signal(signal.SIGTERM), epochs=1, out="last")
+
+
 def full_disk():
     with mock.patch.object(Checkpoints, "write", side_effect=OSError(errno.ENOSPC, "full")):
         train(out="full")
@@ -139,7 +155,8 @@ def shards_called():
 outcomes = {}
 for trial in (
     *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
-    *(bad_data, full_disk, occupied, asynchronous, uneven, shards_called),
+    *(bad_data, bad_test_data, random_data, leaving, signalled_last, full_disk, occupied),
+    *(asynchronous, uneven, shards_called),
 ):
     try:
         outcomes[trial.__name__] = trial()

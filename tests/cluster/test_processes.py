@@ -113,6 +113,10 @@ def test_one_process_may_stop_the_run(outcomes):
     [
         ("bad_callback", "ZeroDivisionError: division by zero"),
         ("bad_data", "ZeroDivisionError: division by zero"),
+        ("bad_test_data", "ZeroDivisionError: division by zero"),
+        ("random_data", "'x' differs between processes that read the same examples"),
+        ("leaving", "SystemExit: 3"),
+        ("signalled_last", "SystemExit: 143"),
         ("full_disk", "a checkpoint could not be written in"),
         ("occupied", "holds a finished run"),
         ("asynchronous", "under jax.distributed only pt.Sync runs"),

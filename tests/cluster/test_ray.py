@@ -160,6 +160,36 @@ def test_a_mistake_in_the_loss_is_raised_as_it_is_without_a_restart(cluster, cap
     assert "new replica" not in caplog.text
 
 
+def test_an_error_that_cannot_be_unpickled_is_not_taken_for_a_death(cluster, caplog):
+    class BadBatchError(Exception):
+        def __init__(self, what, why):
+            super().__init__(f"{what} is {why}")
+
+    def loss(net, batch):
+        raise BadBatchError("y", "odd")
+
+    with pytest.raises(RuntimeError, match="BadBatchError: y is odd"):
+        train(loss=loss, devices=1, strategy=IN_TURN, backend="ray")
+    assert "has died" not in caplog.text
+
+
+def test_random_data_is_refused_where_a_replica_spans_processes(cluster, tmp_path):
+    class Noisy(Logged):
+        def __getitem__(self, indices):
+            noise = np.random.default_rng(os.getpid()).random(X[indices].shape, np.float32)
+            return {"x": X[indices] + noise, "y": Y[indices]}
+
+    with pytest.raises(ValueError, match="'x' differs between processes"):
+        train(Noisy(tmp_path / "log"), strategy=IN_TURN, backend="ray")
+
+
+def test_a_process_that_does_not_start_is_lost_and_not_said_to_lack_room(cluster, monkeypatch):
+    monkeypatch.setattr(actors, "START_SECONDS", 0.5)  # less than its imports take
+    monkeypatch.setattr(limits, "LIVES", 2)
+    with pytest.raises(pt.ClusterError, match=r"did not start in 0\.5 s"):
+        train(devices=1, backend="ray")
+
+
 def test_data_that_cannot_be_sent_is_named(cluster, tmp_path):
     data = Logged(tmp_path / "log", root=threading.Lock())
     with pytest.raises(ValueError, match=r"cannot be sent to the cluster .*_thread\.lock"):

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from partition.data import Batch, Position
 from partition.runtime.devices import spans_processes
 from partition.runtime.network import without_weights
-from partition.runtime.processes import everywhere
+from partition.runtime.processes import check_alike, everywhere
 from partition.runtime.program import ByLayer
 from partition.training.division import Division
 from partition.training.job import Job, Leaves
@@ -130,6 +130,7 @@ class Replica:
 
     def _compile(self, batch: Batch) -> None:
         """And then fetches again, since the others may have made any number of updates."""
+        check_alike(batch.arrays)
         self._gradient.lower(self._leaves, self._tables, batch).compile()
         self._compiled = True
         self._start_fetch()
