@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,11 @@ from flax import nnx
 
 import partition as pt
 
-TURNS = 5
+TURNS = 3
 
 Step = Callable[[], Any]
+# With a function that turns its result into y, dx, dkernel and dbias in our shapes.
+Peer = tuple[Step, Callable[..., Any]]
 
 
 def seconds(step: Step, pick: Callable[[list[float]], float] = statistics.median) -> float:
@@ -25,6 +27,12 @@ def seconds(step: Step, pick: Callable[[list[float]], float] = statistics.median
         step()
         times.append(time.perf_counter() - start)
     return pick(times)
+
+
+def meets(name: str, found: float, target: float) -> bool:
+    """Says whether a figure reaches its target."""
+    print(f"{name}: {found:.2f} (target {target:g}){'' if found >= target else ', MISSED'}")
+    return found >= target
 
 
 def jax_step(function: Callable[..., Any], weights: Any, fixed: Any, x: Any, dy: Any) -> Step:
@@ -39,28 +47,38 @@ def jax_step(function: Callable[..., Any], weights: Any, fixed: Any, x: Any, dy:
     return lambda: jax.block_until_ready(step(*arguments))
 
 
-def race(
-    net: pt.Network,
-    x: np.ndarray,
-    dy: np.ndarray,
-    peers: Mapping[str, tuple[Step, Callable[..., Any]]],
-) -> tuple[float, float, dict[str, float]]:
-    """The seconds of a network of one layer and of its fastest peer, and a first time of each peer.
-
-    A peer is a step, and a function that turns its result into y, dx, dkernel and dbias in our
-    shapes. Those are checked against the network's.
-    """
+def network_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Peer:
+    """Of a network of one layer."""
     structure, weights, tables = nnx.split(net, nnx.Param, ...)  # type: ignore[misc]
-    step = jax_step(lambda w, t, x: nnx.merge(structure, w, t)(x), weights, tables, x, dy)
-    y, dw, dx = step()
-    (gradients,) = nnx.merge(structure, dw, tables).get_weights().values()
+
+    def arrange(result: Any) -> list[Any]:
+        y, dw, dx = result
+        (gradients,) = nnx.merge(structure, dw, tables).get_weights().values()
+        return [y, dx, *gradients.values()]
+
+    return jax_step(lambda w, t, x: nnx.merge(structure, w, t)(x), weights, tables, x, dy), arrange
+
+
+def in_turns(steps: Sequence[Step]) -> list[float]:
+    """The seconds of each, such that all meet the same noise from the rest of the machine."""
+    return [*np.median([[*map(seconds, steps)] for _ in range(TURNS)], 0)]
+
+
+def ranked(expected: list[Any], peers: Mapping[str, Peer]) -> dict[str, float]:
+    """A first time of each, from the fastest on. Their results are checked."""
     first = {}
     for name, (peer, arrange) in peers.items():
-        for ours, theirs in zip((y, dx, *gradients.values()), arrange(peer()), strict=True):
+        for ours, theirs in zip(expected, arrange(peer()), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max(), err_msg=name)
         first[name] = seconds(peer)
-    first = dict(sorted(first.items(), key=lambda item: item[1]))
-    best = peers[next(iter(first))][0]
-    # In turns, so that both meet the same noise from the rest of the machine.
-    mine, other = zip(*((seconds(step), seconds(best)) for _ in range(TURNS)), strict=True)
-    return statistics.median(mine), statistics.median(other), first
+    return dict(sorted(first.items(), key=lambda item: item[1]))
+
+
+def race(
+    net: pt.Network, x: np.ndarray, dy: np.ndarray, peers: Mapping[str, Peer]
+) -> tuple[float, float, dict[str, float]]:
+    """The seconds of a network of one layer and of its fastest peer, and a first time of each."""
+    step, arrange = network_step(net, x, dy)
+    first = ranked(arrange(step()), peers)
+    ours, theirs = in_turns([step, peers[next(iter(first))][0]])
+    return ours, theirs, first

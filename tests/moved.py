@@ -12,6 +12,7 @@ import partition as pt
 COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+)(?:-start)?\((.*)"
 )
+WIDTHS = {"f32": 4, "u16": 2}
 
 
 def compiled_step(plan):
@@ -34,8 +35,10 @@ def moved_bytes(plan):
     total = 0
     for result, kind, rest in COLLECTIVE.findall(compiled_step(plan)):
         shapes = re.findall(r"(\w+)\[([\d,]*)\]", result)
-        assert {dtype for dtype, _ in shapes} == {"f32"}
-        size = sum(4 * math.prod(map(int, filter(None, dims.split(",")))) for _, dims in shapes)
+        size = sum(
+            WIDTHS[dtype] * math.prod(map(int, filter(None, dims.split(","))))
+            for dtype, dims in shapes
+        )
         if kind == "collective-permute":
             total += size * re.search(r"source_target_pairs=\{(.*?\})\}", rest)[1].count("{")
         else:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -13,6 +14,17 @@ import typer
 from typer import Argument, Option
 
 import partition as pt
+from partition.cli.options import (
+    AsJson,
+    BatchSize,
+    Devices,
+    Dtype,
+    HardwareName,
+    ModelName,
+    OwnModel,
+    RunPath,
+    Source,
+)
 from partition.errors import TrainingError, UsageError, whole_number
 
 if TYPE_CHECKING:
@@ -26,35 +38,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ModelName = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help="A zoo name (such as digits or deepface), file.py[:name] or a saved plan.",
-    ),
-]
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a saved network.")]
-Source = Annotated[
-    str, Option(metavar="SOURCE", help="digits, an .npz file, or a folder of IDX or .npy files.")
-]
-Devices = Annotated[int | None, Option(help="Devices for each replica.  [default: 1]")]
-BatchSize = Annotated[int | None, Option(help="Examples for each replica and step.")]
-OwnModel = Annotated[
-    str | None,
-    Option(
-        "--model", metavar="FILE.py", help="The model's file, if a saved one has your functions."
-    ),
-]
-HardwareName = Annotated[
-    str | None,
-    Option(
-        metavar="H",
-        help="cpu (the default), a100, h100, h200, tpu-v4, tpu-v5e or tpu-v5p, and any changes to "
-        "it, as in h100,devices_per_host=4.",
-    ),
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-
 
 @app.command()
 def plan(
@@ -62,6 +45,7 @@ def plan(
     devices: Devices = None,
     batch_size: BatchSize = None,
     hardware: HardwareName = None,
+    dtype: Dtype = None,
     as_json: AsJson = False,
     advice: Annotated[
         bool | None,
@@ -76,7 +60,7 @@ def plan(
     from partition.report import advice_view, plan_view, show
 
     check_distinct({"MODEL": model, "--model": own, "--save": save, "--html": html})
-    chosen = find_plan(model, own, devices, batch_size, hardware)
+    chosen = find_plan(model, own, devices, batch_size, hardware, dtype)
     if save:
         chosen.save(save)
     if as_json:
@@ -96,6 +80,7 @@ def verify(
     devices: Devices = None,
     batch_size: BatchSize = None,
     hardware: HardwareName = None,
+    dtype: Dtype = None,
     own: OwnModel = None,
 ) -> None:
     """Check a plan's results against one device's, and its costs against the compiled step's."""
@@ -104,7 +89,7 @@ def verify(
     from partition.verification import checks
 
     pt.use_cpu_devices(whole_number("--devices", _or(devices, 1)))
-    chosen = find_plan(model, own, devices, batch_size, hardware)
+    chosen = find_plan(model, own, devices, batch_size, hardware, dtype)
     pt.use_cpu_devices(chosen.devices)
     failed = False
     for check in checks(chosen):
@@ -136,6 +121,7 @@ def train(
     ] = None,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
     hardware: HardwareName = None,
+    dtype: Dtype = None,
     backend: Annotated[str, Option(help="Where replicas run: threads or ray.")] = "threads",
     address: Annotated[
         str | None,
@@ -193,7 +179,7 @@ def train(
     start = keep_to_cpu if backend == "ray" else lambda each: pt.use_cpu_devices(replicas * each)
     start(whole_number("--devices", _or(devices, 1)))
     found, usual = find_model(model, own_model(own))
-    chosen = choose_plan(found, devices, _or(batch_size, usual.get("batch_size")), hardware)
+    chosen = choose_plan(found, devices, _or(batch_size, usual.get("batch_size")), hardware, dtype)
     start(chosen.devices)
     updates, usual_epochs = optimizer_and_epochs(chosen_strategy, optimizer, learning_rate, usual)
     summary = pt.train(
@@ -292,6 +278,62 @@ def report(
     if html:
         with writing(html) as file:
             file.write(runs_page(saved).encode())
+
+
+@app.command()
+def bench(
+    model: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="[default: deepface, or the zoo's model for the data]"),
+    ] = None,
+    devices: Annotated[
+        int | None, Option(help="The most devices.  [default: all, or one for each core]")
+    ] = None,
+    batch_size: BatchSize = None,
+    dtype: Dtype = None,
+    seconds: Annotated[float, Option(help="To time each count of devices for.")] = 5.0,
+    data: Annotated[
+        str | None, Option(metavar="SOURCE", help="Train on this too, for the time to accuracy.")
+    ] = None,
+    accuracy: Annotated[
+        float | None, Option(help="The test accuracy to reach, as in 0.9.  [default: the best]")
+    ] = None,
+    epochs: Annotated[int | None, Option(help="The most passes over the data.")] = None,
+    as_json: AsJson = False,
+    own: OwnModel = None,
+) -> None:
+    """Time training on this machine, beside its limit. A zoo model is sized to it."""
+    _import_jax()
+    from partition.benchmark import Wishes, bench
+    from partition.cli.models import find_model, model_for, own_model, zoo_names
+    from partition.cli.strategies import optimizer_and_epochs
+    from partition.report import bench_view, show
+    from partition.runtime.devices import all_devices
+
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"--seconds is {seconds}; give a number, 0 or more")
+    if accuracy is not None and not 0 < accuracy <= 1:
+        raise UsageError(f"--accuracy is {accuracy}; give a share from 0 to 1, such as 0.9")
+    if data is None and (accuracy, epochs) != (None, None):
+        raise UsageError("--accuracy and --epochs are for training on data; give --data too")
+    most = all_devices(None if devices is None else whole_number("--devices", devices))
+    name = model or ("deepface" if data is None else model_for(data))
+    found, usual = find_model(name, own_model(own))
+    if isinstance(found, pt.Plan):
+        usual = {"batch_size": found.batch_size, "dtype": found.dtype}
+        found = found.model
+    optimizer, usual_epochs = optimizer_and_epochs(pt.Sync(), None, None, usual)
+    training = {"epochs": _or(epochs, usual_epochs), "optimizer": optimizer}
+    training["loss"] = usual.get("loss", "cross_entropy")
+    batch = _or(batch_size, usual.get("batch_size", 128))
+    dtype = _or(dtype, usual.get("dtype", "float32"))
+    wishes = Wishes(most, batch, dtype, seconds, data, accuracy, training)
+    sized = name in zoo_names() and data is None
+    scores = bench(name, None if sized else found, wishes, lambda x: print(x, file=sys.stderr))
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        show(bench_view(scores))
 
 
 def _or(given: Any, usual: Any) -> Any:

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from partition.dsl import Model
 from partition.errors import MissingError, UsageError, check_name
 from partition.formats import PLAN_FILE
@@ -15,13 +17,16 @@ from partition.planning import Hardware, Plan
 from partition.planning.planner import changed, choose_plan
 
 
+def zoo_names() -> list[str]:
+    return [each.name for each in pkgutil.iter_modules(import_module("partition.models").__path__)]
+
+
 def find_model(argument: str, model: Model | None = None) -> tuple[Model | Plan, dict[str, Any]]:
     """The model or plan, and for a zoo model the settings that it trains well with.
 
     `model` is for a saved plan that holds the user's own functions.
     """
-    zoo = [entry.name for entry in pkgutil.iter_modules(import_module("partition.models").__path__)]
-    path, name = _file_and_name(argument)
+    zoo, (path, name) = zoo_names(), _file_and_name(argument)
     if model and (argument in zoo or path.suffix == ".py"):
         raise UsageError(f"--model is for a saved plan, and {argument} is none; leave it out")
     if argument in zoo:
@@ -45,10 +50,11 @@ def find_plan(
     devices: int | None,
     batch_size: int | None,
     hardware: str | None,
+    dtype: str | None,
 ) -> Plan:
     """The settings that are given replace a plan's own, or a zoo model's."""
     found, usual = find_model(argument, own_model(own))
-    given: dict[str, Any] = {"devices": devices, "batch_size": batch_size}
+    given: dict[str, Any] = {"devices": devices, "batch_size": batch_size, "dtype": dtype}
     given["hardware"] = None if hardware is None else Hardware(hardware)
     if isinstance(found, Plan):
         new = changed(found, **{k: getattr(found, k) if v is None else v for k, v in given.items()})
@@ -59,6 +65,19 @@ def find_plan(
             )
         return new
     return choose_plan(found, **{k: usual.get(k) if v is None else v for k, v in given.items()})
+
+
+def model_for(data: str) -> str:
+    """The name of the zoo's model whose input the data has."""
+    from partition.data import open_data
+
+    source = next(iter(open_data(data, "--data").values()))
+    shape = next(iter(source[np.arange(1)].values())).shape[1:]
+    for name in zoo_names():
+        wanted = import_module(f"partition.models.{name}").model._graph.inputs[0].shape
+        if wanted in (shape, (*shape, 1)):
+            return name
+    raise UsageError(f"no zoo model reads examples of the shape {shape} in {data}; give MODEL too")
 
 
 def own_model(argument: str | None) -> Model | None:

@@ -1,5 +1,6 @@
 """The back end that gives each replica and each shard processes of its own on a Ray cluster."""
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -45,6 +46,7 @@ class RayBackend:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             shape = (1, replicas * plan.devices) if together else (replicas, plan.devices)
             self._demand = divide(nodes, *shape, plan.hardware)
+            self.crowd = math.ceil(replicas * self._demand.processes / len(nodes))
             self.kernel = None if self._demand.kind == "CPU" else "xla"
             self._watcher.start()
             self._connection = stack.pop_all()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from partition.kernels.native import Native
 from partition.kernels.portable import Portable
 
 _CACHE_SIZED = Portable(block_bytes=4 << 20)
-_ACCELERATOR_SIZED = Portable(block_bytes=64 << 20)
+_ACCELERATOR_BLOCK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,25 @@ class Kernel:
 
     cpu: Native | Portable
     name: str  # of the one that the mesh's own devices run
+    dtype: str = "float32"  # in which values are kept. Accelerators also multiply in it
+
+    def shared_by(self, networks: int) -> "Kernel":
+        """For one of that many that compute on this machine at once."""
+        if not isinstance(self.cpu, Native):
+            return self
+        return replace(self, cpu=replace(self.cpu, threads=max(1, self.cpu.threads // networks)))
 
     def run(self, call: str, *operands: Any, **options: Any) -> Any:
         return lax.platform_dependent(
             *operands,
             cpu=partial(getattr(self.cpu, call), **options),
-            default=partial(getattr(_ACCELERATOR_SIZED, call), **options),
+            default=partial(
+                getattr(Portable(_ACCELERATOR_BLOCK_BYTES, self.dtype), call), **options
+            ),
         )
 
 
-def choose_kernel(name: str, mesh: Mesh | AbstractMesh) -> Kernel:
+def choose_kernel(name: str, mesh: Mesh | AbstractMesh, dtype: str = "float32") -> Kernel:
     """The kernel called `name`. CPU devices share the machine's cores, so each gets its share."""
     builds = {f"native-{build}": build for build in native.builds()}
     check_name("kernel", name, ["auto", "xla", *builds])
@@ -43,12 +52,16 @@ def choose_kernel(name: str, mesh: Mesh | AbstractMesh) -> Kernel:
         if on_cpu and not builds:
             _say_portable()
     if name == "xla":
-        return Kernel(_CACHE_SIZED, name)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return Kernel(_CACHE_SIZED, name, dtype)
     spans = isinstance(mesh, Mesh) and mesh.is_multi_process
     sharing = len(mesh.local_devices) if spans else mesh.size
-    threads = max(1, (cores or 1) // sharing)
-    return Kernel(Native(builds[name], threads), name if on_cpu else "xla")
+    threads = max(1, cores() // sharing)
+    return Kernel(Native(builds[name], threads), name if on_cpu else "xla", dtype)
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

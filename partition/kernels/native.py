@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from partition.kernels.buffers import Buffer, of_pieces, pieces
+from partition.kernels.order import after
 from partition.kernels.ragged import Ragged, Table
 from partition.kernels.varying import vary_like
 
@@ -25,6 +27,7 @@ _CALLS = (
     "pool",
     "pool_gradient",
     "transpose",
+    "huge_pages",
 )
 
 
@@ -37,18 +40,29 @@ def _installed_library() -> str | None:
 
 
 @cache
+def _library() -> ctypes.CDLL | None:
+    path = os.environ.get("PARTITION_KERNEL_LIBRARY") or _installed_library()
+    return ctypes.CDLL(path) if path else None
+
+
+@cache
 def builds() -> tuple[str, ...]:
     """The instruction sets that were built and that this processor runs, fastest first."""
-    path = os.environ.get("PARTITION_KERNEL_LIBRARY") or _installed_library()
-    if not path:
+    if not (library := _library()):
         return ()
-    library = ctypes.CDLL(path)
     for call in _CALLS:
         handler = jax.ffi.pycapsule(getattr(library, f"partition_{call}"))
         jax.ffi.register_ffi_target(f"partition_{call}", handler, platform="cpu")
     library.partition_build_name.restype = ctypes.c_char_p
     names = itertools.takewhile(bool, map(library.partition_build_name, itertools.count()))
     return tuple(name.decode() for name in names)
+
+
+def spin(multiply_adds: int) -> None:
+    """Does that many at the processor's peak rate, in the calling thread."""
+    library = _library()
+    assert library is not None
+    library.partition_spin(0, ctypes.c_int64(multiply_adds))
 
 
 @dataclass(frozen=True)
@@ -59,37 +73,82 @@ class Native:
     def _call(self, call: str, shapes: list[Any], *operands: Array, **options: Any) -> list[Array]:
         results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
         function = jax.ffi.ffi_call(f"partition_{call}", results, vmap_method="sequential")
-        outputs = function(*operands, threads=np.int32(self.threads), **options)
+        threads, build = np.int32(self.threads), np.int32(builds().index(self.build))
+        outputs = function(*operands, threads=threads, build=build, **options)
         return [vary_like(output, *operands) for output in outputs]
 
-    def _product(self, call: str, shapes: list[Any], *operands: Array) -> list[Array]:
-        return self._call(call, shapes, *operands, build=np.int32(builds().index(self.build)))
+    def forward(
+        self, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
+    ) -> Array:
+        part, halo = _readable(x, batch_first)
+        shapes, operands = [(*bias.shape, halo.shape[2])], (*_rows(table), part, halo, w, bias)
+        return self._call("forward", shapes, *operands, batch_first=batch_first, rectify=rectify)[0]
 
-    def forward(self, table: Table, x: Array, w: Array, bias: Array) -> Array:
-        return self._product("forward", [(*bias.shape, x.shape[2])], *_rows(table), x, w, bias)[0]
-
-    def input_gradient(self, table: Table, w: Array, dy: Array, *, inputs: int) -> Array:
-        shapes = [(inputs, w.shape[-2], dy.shape[2])]
+    def input_gradient(
+        self, table: Table, w: Array, dy: Array, *, inputs: tuple[int, ...], batch_first: bool
+    ) -> Buffer:
+        shapes = _shapes(inputs, w.shape[-2], dy.shape[2])
+        if batch_first:
+            shapes[0] = dy.shape[2], *shapes[0][:2]
         if isinstance(table, Ragged):
             index = table.source_starts, table.by_source, table.readers
-            return self._product("ragged_input_gradient", shapes, *index, w, dy)[0]
-        return self._product("input_gradient", shapes, *_rows(table), w, dy)[0]
+            dx = self._call("ragged_input_gradient", shapes, *index, w, dy)
+        else:
+            dx = self._call("input_gradient", shapes, *_rows(table), w, dy, batch_first=batch_first)
+        return of_pieces(dx[: len(inputs)])
 
     def weight_gradient(
-        self, table: Table, x: Array, dy: Array, *, shape: tuple[int, ...]
+        self, table: Table, x: Buffer, dy: Array, *, shape: tuple[int, ...], batch_first: bool
     ) -> tuple[Array, Array]:
-        dw, dbias = self._product("weight_gradient", [shape, dy.shape[:2]], *_rows(table), x, dy)
+        shapes, operands = (
+            [shape, dy.shape[:2]],
+            (*_rows(table), *_readable(x, batch_first, dy), dy),
+        )
+        dw, dbias = self._call("weight_gradient", shapes, *operands, batch_first=batch_first)
         return dw, dbias
 
-    def pool(self, table: Array, x: Array, *, largest: bool) -> Array:
-        return self._call("pool", [(len(table), *x.shape[1:])], table, x, largest=largest)[0]
+    def dense(self, a: Array, b: Array, *, sums: str) -> Array:
+        return jnp.einsum(sums, a.astype(np.float32), b.astype(np.float32))
 
-    def pool_gradient(self, table: Array, x: Array, dy: Array, *, largest: bool) -> Array:
-        return self._call("pool_gradient", [x.shape], table, x, dy, largest=largest)[0]
+    def pool(self, table: Array, x: Buffer, *, largest: bool) -> Array:
+        part, halo = _readable(x)
+        shapes = [(len(table), *part.shape[1:])]
+        return self._call("pool", shapes, table, part, halo, largest=largest)[0]
+
+    def pool_gradient(
+        self, table: Array, x: Buffer | None, dy: Array, *, inputs: tuple[int, ...]
+    ) -> Buffer:
+        operands = table, *_readable(dy[:0] if x is None else x, False, dy), dy
+        shapes = _shapes(inputs, *dy.shape[1:])
+        dx = self._call("pool_gradient", shapes, *operands, largest=x is not None)
+        return of_pieces(dx[: len(inputs)])
 
     def transpose(self, x: Array, *, leading: int) -> Array:
         shape, rows = x.shape[leading:] + x.shape[:leading], math.prod(x.shape[:leading])
         return self._call("transpose", [shape], x, rows=np.int64(rows))[0]
+
+    def huge_pages(self) -> Array:
+        # Of an odd size, so that XLA puts it in no result's buffer.
+        return self._call("huge_pages", [(1021,)])[0]
+
+
+def _shapes(inputs: tuple[int, ...], *site: int) -> list[tuple[int, ...]]:
+    """Of a part and of its halo, which may be empty."""
+    return [(sites, *site) for sites in (*inputs, 0)[:2]]
+
+
+def _readable(x: Buffer, batch_first: bool = False, dy: Array | None = None) -> tuple[Array, Array]:
+    """A part and its halo, in types that the library reads."""
+
+    def widened(x: Array) -> Array:
+        if x.dtype == np.float32 or (batch_first and x.dtype in (np.uint8, np.int8)):
+            return x
+        # A backward pass widens anew, or XLA would keep the forward pass's copy until then.
+        return (x if dy is None else after(dy, x)).astype(np.float32)
+
+    part, *halo = map(widened, pieces(x))
+    site = (part.shape[2], len(part)) if batch_first else part.shape[1:]
+    return part, halo[0] if halo else jnp.zeros((0, *site), np.float32)
 
 
 def _rows(table: Table) -> tuple[Array, Array]:

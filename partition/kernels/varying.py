@@ -22,4 +22,4 @@ def vary_alike(*trees: Any) -> Any:
 
 
 def zeros(shape: tuple[int, ...], like: jax.Array) -> jax.Array:
-    return vary_like(jnp.zeros(shape, like.dtype), like)
+    return vary_like(jnp.zeros(shape, jnp.float32), like)

@@ -14,13 +14,23 @@ from partition.planning.traffic import transfers
 
 class Costs:
     def __init__(
-        self, graph: Graph, placements: Mapping[str, Placement], batch: int, hardware: Hardware
+        self,
+        graph: Graph,
+        placements: Mapping[str, Placement],
+        batch: int,
+        hardware: Hardware,
+        dtype: str,
     ) -> None:
         self._graph, self._placements = graph, placements
         self._batch, self._hardware = batch, hardware
         self._devices = next(iter(placements.values())).devices
-        self.transfers = transfers(graph, placements, batch)
+        self.transfers = transfers(graph, placements, batch, dtype)
         self.memory = memory(graph, placements, batch)
+
+    @property
+    def temporary_bytes(self) -> int:
+        held = self.memory.gradients + self.memory.activations
+        return held - input_bytes(self._graph, self._batch)
 
     def capacity(self, replicas: int = 1) -> int:
         return int(self._hardware.memory * self._hardware._share(self._devices * replicas))
@@ -31,9 +41,8 @@ class Costs:
     def seconds(self, replicas: int = 1) -> dict[str, Seconds]:
         """By layer."""
         graph, batch, hardware = self._graph, self._batch, self._hardware
-        temporary = self.memory.gradients + self.memory.activations - input_bytes(graph, batch)
         share = hardware._share(self._devices * replicas)
-        places = self._placements
+        places, temporary = self._placements, self.temporary_bytes
         return layer_seconds(graph, places, self.transfers, temporary, batch, hardware, share)
 
     def step_seconds(self, replicas: int = 1) -> float:

@@ -20,7 +20,9 @@ def devices_to_fit(
     """
 
     def planned(devices: int) -> Plan:
-        return planner.plan(plan.model, devices, plan.batch_size, hardware=plan.hardware)
+        return planner.plan(
+            plan.model, devices, plan.batch_size, hardware=plan.hardware, dtype=plan.dtype
+        )
 
     fixed = undivided_bytes(plan._graph, plan.batch_size)
 

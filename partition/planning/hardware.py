@@ -28,13 +28,13 @@ def _tpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str
 PRESETS: dict[str, dict[str, float]] = {
     # One core of the machine in docs/performance.md, as scripts/calibrate.py measures it.
     "cpu": {
-        "flops": 260e9,
+        "flops": 89e9,
         "memory": 12e9,
-        "memory_bandwidth": 15e9,
-        "layer_latency": 15e-6,
+        "memory_bandwidth": 6.4e9,
+        "layer_latency": 27e-6,
         "devices_per_host": 2,
-        "link_bandwidth": 14e9,
-        "link_latency": 23e-6,
+        "link_bandwidth": 10e9,
+        "link_latency": 32e-6,
         "network_bandwidth": 1.25e9,
         "network_latency": 50e-6,
     },

@@ -22,7 +22,7 @@ _ROUND_VALUES, _FEW_PEERS, _MOST_PEERS = 1024, 32, 1024
 
 
 class Route(StrEnum):
-    WHOLE = "whole"  # every device has all of it already, and uses all of it
+    WHOLE = "whole"  # every device has all of it already, and reads it as it is
     TAKE = "take"  # every device has all of it already, and takes its sites with their halo
     STAY = "stay"  # it lies in parts, and each is used where it is
     HALO = "halo"  # it lies in parts, and halos are exchanged
@@ -37,6 +37,8 @@ class Link:
     readers: Parts
     everywhere: bool = False  # whether every device computes all the readers
     backwards: bool = False  # whether the readers send sums to the source, by its halo's messages
+    in_place: bool = False  # whether the readers can pick their inputs out of a whole source
+    apart: bool = False  # whether they can read a halo that is not joined to the part
 
     @property
     def devices(self) -> int:
@@ -51,7 +53,7 @@ class Link:
     def route(self) -> Route:
         dense = isinstance(self.connectivity, Everything)
         if self.source_parts is None:
-            return Route.WHOLE if dense or self.everywhere else Route.TAKE
+            return Route.WHOLE if dense or self.everywhere or self.in_place else Route.TAKE
         if dense:
             return Route.GATHER
         if isinstance(self.connectivity, SameSite) and self.readers.same_as(self.source_parts):

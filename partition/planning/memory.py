@@ -54,6 +54,10 @@ def buffer_values(link: Link) -> int:
     return link.buffer_size * link.source.features
 
 
+def halo_values(link: Link) -> int:
+    return sum(round.size for round in link.rounds) * link.source.features
+
+
 def table_bytes(place: Placement) -> int:
     if place.split is Split.NONE:
         return 0
@@ -89,8 +93,8 @@ def memory(
     for place, values in zip(reversed([*places]), reversed(kept), strict=True):
         own = trained[place.node.name]
         uses = 1 + (place.node.name in graph.tied)
-        # An update takes as much again as its gradient.
-        made, largest = made + own * uses, max(largest, own * (uses + 1))
+        # A tied kernel has two gradients, and is copied for its update.
+        made, largest = made + own * uses, max(largest, own * (2 * uses - 1))
         gradients = min(made, largest) if in_step else made
         peak = max(peak, gradients + (values + _passing_values(graph, place)) * size)
     return Memory(
@@ -105,7 +109,8 @@ def memory(
 def _is_copied(link: Link) -> bool:
     """Whether the readers' buffer is another array than the source."""
     alone = link.route is Route.GATHER and link.devices == 1
-    return bool(link.rounds) or (link.route in (Route.TAKE, Route.GATHER) and not alone)
+    joined = bool(link.rounds) and not link.apart
+    return joined or (link.route in (Route.TAKE, Route.GATHER) and not alone)
 
 
 def _kept_values(graph: Graph, placements: Mapping[str, Placement]) -> Iterator[int]:
@@ -123,9 +128,12 @@ def _kept_values(graph: Graph, placements: Mapping[str, Placement]) -> Iterator[
             elif link.source.name not in held:
                 values += buffer_values(link)
                 held.add(link.source.name)
+            else:
+                values += halo_values(link)
         normalises = wiring.moments or wiring.running or wiring.surround
-        if isinstance(layer, L2Pool):  # its squares and its roots
-            values += buffer_values(place.links[0]) + result_values(place)
+        if place.rectifies or isinstance(layer, L2Pool):  # its result, which its readers share
+            values += result_values(place)
+            held.add(place.node.name)
         elif normalises or getattr(layer, "activation", None):
             values += result_values(place)
         yield values

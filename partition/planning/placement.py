@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partition.dsl import Conv, Local, Sparse
+from partition.dsl import AvgPool, Conv, L2Pool, Local, MaxPool, Sparse
 from partition.dsl.connectivity import Edges, Everything, SameSite, Window
 from partition.dsl.graph import Graph
 from partition.dsl.nodes import LayerNode, Node
@@ -16,6 +16,8 @@ from partition.planning.cuts import cut_line
 from partition.planning.links import Link
 from partition.planning.parts import Parts
 from partition.planning.units import Reads, repeat, units_of_a_site
+
+_NARROW_VALUES, _LONG_VALUES = 256, 1 << 15  # of a window and of its input, for one example
 
 
 class Split(StrEnum):
@@ -68,6 +70,18 @@ def mixes(node: LayerNode) -> bool:
     return connected and bool(node.weights or node.wiring.tied_to)
 
 
+def _reads_in_place(node: LayerNode, source: Node) -> bool:
+    """A product along a long input, such as a genome. Laying that out anew would take longer than
+    the arithmetic, and a short stretch of it serves many sites."""
+    window = node.connectivity
+    if isinstance(source, LayerNode) or not isinstance(node.layer, Local | Conv):
+        return False
+    assert isinstance(window, Window)
+    axis, *others = window.axes
+    narrow = not (others or axis.wraps) and axis.extent * source.features <= _NARROW_VALUES
+    return narrow and math.prod(source.shape) >= _LONG_VALUES
+
+
 class Placement:
     """A layer's owners, and the links that follow from them.
 
@@ -100,15 +114,19 @@ class Placement:
         if choice.work:
             assert isinstance(reads[0], Window | SameSite | Edges)
             reads = (repeat(reads[0], self.work_sites, self.groups),)
+        in_place = _reads_in_place(node, sources[0])
+        apart = isinstance(node.layer, Local | Conv | Sparse | MaxPool | AvgPool | L2Pool)
         self.links = [
-            Link(*each, self.work, everywhere=split is Split.NONE)
+            Link(*each, self.work, everywhere=split is Split.NONE, in_place=in_place, apart=apart)
             for each in zip(reads, sources, above, strict=True)
         ]
         self.inner = None
         if wiring.writes:
             self.inner = Link(wiring.writes, node, parts, self.work, backwards=True)
         elif wiring.surround:
-            self.inner = Link(wiring.surround, Node(node.name, (*node.grid, 1)), parts, parts)
+            self.inner = Link(
+                wiring.surround, Node(node.name, (*node.grid, 1)), parts, parts, apart=True
+            )
         elif split is Split.FEATURES:
             units = Node(node.name, (len(self.work.owners), node.features // self.groups))
             self.inner = Link(units_of_a_site(node.sites, self.groups), units, self.work, parts)
@@ -121,6 +139,14 @@ class Placement:
     @property
     def all_links(self) -> list[Link]:
         return [*self.links, self.inner] if self.inner else self.links
+
+    @property
+    def rectifies(self) -> bool:
+        """Whether the layer's product applies a ReLU itself."""
+        layer, whole_sites = self.node.layer, self.split is not Split.FEATURES
+        return (
+            whole_sites and isinstance(layer, Local | Conv | Sparse) and layer.activation == "relu"
+        )
 
     @property
     def unit_owners(self) -> np.ndarray:

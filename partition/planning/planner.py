@@ -33,8 +33,9 @@ def plan(
 ) -> Plan:
     """Splits `model` across `devices`. It needs no devices, and allocates no weights.
 
-    `hardware` is a `Hardware` or its name, by default "cpu". `owners` pins layers: it maps a name
-    to an integer array of the layer's grid shape.
+    `hardware` is a `Hardware` or its name, by default "cpu". With the `dtype` "bfloat16", values
+    and messages are half as wide. `owners` pins layers: it maps a name to an integer array of the
+    layer's grid shape.
 
     >>> from partition import Local, sequential
     >>> plan(sequential((5, 1), Local(1, 3, name="a")), 2, 32).owners("a").ravel().tolist()
@@ -58,9 +59,9 @@ def estimate(like: Plan, devices: int) -> Plan:
     return _plan(like.model, like._settings._replace(devices=devices), {}, like)
 
 
-def changed(before: Plan, devices: int, batch_size: int, hardware: Hardware) -> Plan:
+def changed(before: Plan, devices: int, batch_size: int, hardware: Hardware, dtype: str) -> Plan:
     """With the same number of devices it keeps its owners, which may have been pinned."""
-    settings = Settings.checked(before.model, devices, batch_size, hardware, before._settings.dtype)
+    settings = Settings.checked(before.model, devices, batch_size, hardware, dtype)
     if settings == before._settings:
         return before
     if devices != before.devices:
@@ -111,12 +112,14 @@ def choose_plan(
     devices: int | None,
     batch_size: int | None,
     hardware: Hardware | str | None = None,
+    dtype: str | None = None,
 ) -> Plan:
     """A model is planned, by default for one device and batches of 128. A plan stays as it is."""
     if not isinstance(given, Plan):
         batch_size = 128 if batch_size is None else batch_size
-        return plan(given, 1 if devices is None else devices, batch_size, hardware=hardware)
-    asked = {"devices": devices, "batch_size": batch_size}
+        devices, dtype = 1 if devices is None else devices, "float32" if dtype is None else dtype
+        return plan(given, devices, batch_size, hardware=hardware, dtype=dtype)
+    asked = {"devices": devices, "batch_size": batch_size, "dtype": dtype}
     for name, wanted in (asked | {"hardware": hardware and as_hardware(hardware)}).items():
         if wanted not in (None, getattr(given, name)):
             raise UsageError(

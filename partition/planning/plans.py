@@ -22,6 +22,7 @@ from partition.planning.encoding import decode, encode
 from partition.planning.hardware import Hardware, as_hardware
 from partition.planning.parts import Parts
 from partition.planning.placement import Choice, Placement, parts_above
+from partition.planning.traffic import DTYPE_BYTES
 
 MOST_DEVICES = 65_536
 MOST_SITES_IN_ALL = 1_000_000_000
@@ -48,7 +49,7 @@ class Settings(NamedTuple):
             whole_number(f"the number of sites in {node.name!r}", node.sites, most=MOST_SITES)
         sites = sum(node.sites for node in nodes)
         whole_number("the number of sites in all layers", sites, most=MOST_SITES_IN_ALL)
-        check_name("dtype", dtype, ["float32"])
+        check_name("dtype", dtype, DTYPE_BYTES)
         devices = whole_number("devices", devices, most=MOST_DEVICES)
         return cls(devices, whole_number("batch_size", batch_size), as_hardware(hardware), dtype)
 
@@ -86,6 +87,11 @@ class Plan:
     @property
     def hardware(self) -> Hardware:
         return self._settings.hardware
+
+    @property
+    def dtype(self) -> str:
+        """Of the values between layers, and of messages. Weights and sums are float32."""
+        return self._settings.dtype
 
     @property
     def fits(self) -> bool:
@@ -143,7 +149,7 @@ class Plan:
 
     @cached_property
     def _costs(self) -> Costs:
-        return Costs(self._graph, self._placements, self.batch_size, self.hardware)
+        return Costs(self._graph, self._placements, self.batch_size, self.hardware, self.dtype)
 
     @cached_property
     def _advice(self) -> dict[str, Any]:

@@ -30,14 +30,14 @@ class _Passes(NamedTuple):
     packed: float  # a dense kernel, which XLA lays out anew for each product
     values: float  # a layer's buffers and result, in each of its forward and backward products
     windows: float  # all that each site reads, likewise
-    halos: float  # a buffer that is put together from a part and its halo, or from a whole value
+    halos: float  # a buffer that has a halo, or is taken from a whole value
     fresh: float  # the step's temporary memory
 
 
 # Counted from the program. The portable kernel writes its windows out, and reads them again.
 _ON_ACCELERATORS = _Passes(weights=8, packed=0, values=1, windows=2, halos=4, fresh=0)
 # Fitted to measured steps. Caches serve some reads, and the system must map fresh pages each step.
-_ON_CPUS = _Passes(weights=12, packed=5, values=0.5, windows=0.4, halos=5, fresh=5)
+_ON_CPUS = _Passes(weights=8, packed=1, values=0.6, windows=0.05, halos=3, fresh=5)
 _REUSED_BYTES = 32 << 20  # malloc keeps a smaller block from one step to the next
 
 
@@ -73,7 +73,8 @@ def _work(graph: Graph, place: Placement, batch: int, passes: _Passes) -> tuple[
     backward = not graph.learned.isdisjoint(node.inputs)
     runs = 1 + backward + bool(node.weights or wiring.tied_to)
     part = 1 if place.split is Split.NONE else place.load.imbalance / place.devices
-    values = passes.values * (result_values(place) + sum(map(buffer_values, place.all_links)))
+    read_values = (buffer_values(link) * (part if link.in_place else 1) for link in place.all_links)
+    values = passes.values * (result_values(place) + sum(read_values))
     if isinstance(node.connectivity, Window | Edges):
         readers, read = (place.source, node) if wiring.writes else (node, place.source)
         taps = readers.sites * place.groups * node.connectivity.size

@@ -13,6 +13,7 @@ from partition.planning.parts import Parts
 from partition.planning.placement import Placement, Split
 
 VALUE_BYTES = 4
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 
 
 class Transfer(NamedTuple):
@@ -26,13 +27,13 @@ class Transfer(NamedTuple):
 
 
 def transfers(
-    graph: Graph, placements: Mapping[str, Placement], batch: int
+    graph: Graph, placements: Mapping[str, Placement], batch: int, dtype: str
 ) -> dict[str, list[Transfer]]:
-    """By layer, in training mode."""
+    """By layer, in training mode. What is moved is of `dtype`, and what is summed is float32."""
     gathered = set(graph.output_names)  # the compiler gathers each value once
-    found = {}
+    found, width = {}, DTYPE_BYTES[dtype]
     for name, place in placements.items():
-        found[name] = _of_layer(graph, place, gathered, batch) if place.devices > 1 else []
+        found[name] = _of_layer(graph, place, gathered, batch, width) if place.devices > 1 else []
         gathered.update(link.source.name for link in place.links if link.route is Route.GATHER)
     return found
 
@@ -49,7 +50,9 @@ def traffic_matrix(every: list[Transfer], devices: int, bins: int) -> np.ndarray
     return matrix + pairs * sum(each.needed for each in every if each.round is None)
 
 
-def _of_layer(graph: Graph, place: Placement, gathered: set[str], batch: int) -> list[Transfer]:
+def _of_layer(
+    graph: Graph, place: Placement, gathered: set[str], batch: int, width: int
+) -> list[Transfer]:
     devices, node, wiring = place.devices, place.node, place.node.wiring
 
     def summed(*shape: int) -> Transfer:
@@ -59,18 +62,18 @@ def _of_layer(graph: Graph, place: Placement, gathered: set[str], batch: int) ->
     def gather(parts: Parts, features: int, forward: bool, backward: bool) -> list[Transfer]:
         if parts.mostly_padding:
             return [summed(len(parts.owners), features, batch)] * (1 + backward)
-        site = features * batch * VALUE_BYTES
-        needed, sent = len(parts.owners) * site, parts.size * devices * site
-        there, back = Transfer(needed * devices, sent * devices, sent), Transfer(needed, sent, sent)
+        needed, sent = (n * features * batch for n in (len(parts.owners), parts.size * devices))
+        there = Transfer(needed * devices * width, sent * devices * width, sent * width)
+        back = Transfer(needed * VALUE_BYTES, sent * VALUE_BYTES, sent * VALUE_BYTES)
         return [there] * forward + [back] * backward
 
-    def fetch(link: Link, backward: bool, shared: bool = False) -> list[Transfer]:
+    def fetch(link: Link, width: int, backward: bool, shared: bool = False) -> list[Transfer]:
         source = link.source
         if link.source_parts is None:
             return [summed(batch, *source.shape)] * (backward and not link.everywhere)
         if link.route is Route.GATHER:
             return gather(link.source_parts, source.features, not shared, backward)
-        site = source.features * batch * VALUE_BYTES
+        site = source.features * batch * width
         rounds = [*link.rounds, *(round.reversed() for round in link.rounds if backward)]
         return [
             Transfer(int(r.sizes.sum()) * site, r.size * len(r.sizes) * site, r.size * site, r)
@@ -79,11 +82,13 @@ def _of_layer(graph: Graph, place: Placement, gathered: set[str], batch: int) ->
 
     found, seen = [], set(gathered)
     for link in place.links:
-        found += fetch(link, link.source.name in graph.learned, link.source.name in seen)
+        found += fetch(link, width, link.source.name in graph.learned, link.source.name in seen)
         seen.update([link.source.name] * (link.route is Route.GATHER))
     backward = place.source.name in graph.learned
-    if place.inner:
-        found += fetch(place.inner, backward) * 2 if wiring.surround else fetch(place.inner, True)
+    if place.inner and wiring.surround:
+        found += fetch(place.inner, VALUE_BYTES, backward) * 2
+    elif place.inner:  # groups of features are moved, and a transposed layer's sums are summed
+        found += fetch(place.inner, width if place.split is Split.FEATURES else VALUE_BYTES, True)
     if wiring.moments:
         moment = summed(batch if wiring.moments == "example" else node.features)
         found += [moment] * 2 * (1 + backward)

@@ -33,7 +33,7 @@ def headline(plan: Plan) -> str:
     return (
         f"{count(plan.model.num_parameters, 'parameter')} on {devices} "
         f"({plan.hardware}), batch size {plan.batch_size}"
-    )
+    ) + f", in {plan.dtype}" * (plan.dtype != "float32")
 
 
 def layer_rows(plan: Plan) -> Rows:

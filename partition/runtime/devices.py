@@ -1,7 +1,7 @@
 """Devices and meshes. The mesh's axis names are fixed here."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
 from partition.errors import UsageError, whole_number
+from partition.kernels.choice import cores
 
 PART, REPLICA = "part", "replica"
 
@@ -31,6 +32,14 @@ def use_cpu_devices(n: int) -> None:
                 f"{n} CPU devices are wanted, but JAX has started with {present} already; call "
                 f"pt.use_cpu_devices({n}) before anything runs on JAX"
             ) from None
+
+
+def all_devices(wanted: int | None) -> int:
+    """Makes that many CPU devices, or one for each core, and gives how many devices to use."""
+    with suppress(UsageError) if wanted is None else nullcontext():  # JAX may have started
+        use_cpu_devices(wanted or min(cores(), MOST_CPU_DEVICES))
+    present = jax.device_count()
+    return wanted or (min(present, cores()) if jax.default_backend() == "cpu" else present)
 
 
 def keep_to_cpu(devices: int) -> None:

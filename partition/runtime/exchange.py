@@ -4,31 +4,41 @@ A value is either in parts, `[site, feature, batch]` on each owner, or whole, `[
 every device.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from partition.dsl.connectivity import SameSite
 from partition.dsl.nodes import Node
-from partition.kernels import Kernel, add_at, take, transpose
+from partition.kernels import Buffer, Haloed, Kernel, add_at, joined, take, transpose
 from partition.planning.links import Link, Route
 from partition.planning.parts import Parts
 from partition.planning.placement import Placement
 from partition.runtime.devices import PART
+from partition.runtime.messages import all_gather, permute
 from partition.runtime.tables import Tables
 
 
-def fetch(kernel: Kernel, link: Link, tables: Tables, x: Array) -> Array:
+def fetch(kernel: Kernel, link: Link, tables: Tables, x: Array) -> Buffer:
     """The buffer that the readers compute on: whole for `Route.WHOLE`, and otherwise batch last.
 
     Where each reads its own site, the buffer is in their slots. Its padding may hold anything.
     """
+    if link.in_place:
+        return x
+    x = x.astype(jnp.float32)
     match link.route:
         case Route.TAKE:
             return _take_sites(kernel, link.source, x, tables.get("take"))
         case Route.HALO if link.rounds:
-            x = _with_halo(link, tables["send"], x)
+            buffer = _with_halo(kernel, link, tables["send"], x)
+            if link.apart:
+                return buffer
+            x = joined(buffer)
         case Route.GATHER if link.source_parts and link.devices > 1:
-            x = _gather(link.source_parts, tables["gather"], x, "varying")
+            x = _gather(kernel, link.source_parts, tables["gather"], x, "varying")
     moved = link.connectivity == SameSite() and link.needs_taps
     return take(x, tables["taps"][:, 0]) if moved else x
 
@@ -40,7 +50,7 @@ def send_back(link: Link, tables: Tables, buffer: Array) -> Array:
     sizes = [round.size for round in link.rounds]
     part, *outgoing = lax.split(buffer, [len(buffer) - sum(sizes), *sizes])
     incoming = [
-        lax.ppermute(sums, PART, [pair[::-1] for pair in round.pairs])
+        permute(sums, [pair[::-1] for pair in round.pairs], "float32")
         for sums, round in zip(outgoing, link.rounds, strict=True)
     ]
     return add_at(part, tables["send"], jnp.concatenate(incoming))
@@ -49,24 +59,40 @@ def send_back(link: Link, tables: Tables, buffer: Array) -> Array:
 def make_whole(kernel: Kernel, place: Placement, tables: Tables, part: Array) -> Array:
     """A model's output, from its parts."""
     if place.devices > 1:
-        part = _gather(place.parts, tables["gather"], part, "invarying")
+        part = _gather(kernel, place.parts, tables["gather"], part, "invarying")
     shape = place.node.shape
     return transpose(kernel, part.reshape(*shape, part.shape[2]), len(shape))
 
 
-def _gather(parts: Parts, table: Array, part: Array, to: str) -> Array:
+def _gather(kernel: Kernel, parts: Parts, table: Array, part: Array, to: str) -> Array:
     """All sites, in their order."""
     if not parts.mostly_padding:
-        return take(lax.all_gather(part, PART, tiled=True, to=to), table)
+        return take(all_gather(part, to, kernel.dtype), table)
     zeros = jnp.zeros((len(parts.owners), *part.shape[1:]), part.dtype)
     whole = lax.psum(add_at(zeros, table, part), PART)
     return lax.pcast(whole, PART, to=to) if to == "varying" else whole
 
 
-def _with_halo(link: Link, send: Array, part: Array) -> Array:
-    outgoing = lax.split(take(part, send), [round.size for round in link.rounds])
-    incoming = [lax.ppermute(x, PART, r.pairs) for x, r in zip(outgoing, link.rounds, strict=True)]
-    return jnp.concatenate([part, *incoming])
+def _with_halo(kernel: Kernel, link: Link, send: Array, part: Array) -> Haloed:
+    part, sent = _and_some(part, send)
+    outgoing = lax.split(sent, [round.size for round in link.rounds])
+    incoming = [
+        permute(x, r.pairs, kernel.dtype) for x, r in zip(outgoing, link.rounds, strict=True)
+    ]
+    return Haloed(part, jnp.concatenate(incoming))
+
+
+@jax.custom_vjp
+def _and_some(part: Array, slots: Array) -> tuple[Array, Array]:
+    """JAX's own gradient would add the slots' to zeros of the part's size, and then add those."""
+    return part, take(part, slots)
+
+
+def _and_some_backward(slots: Array, gradients: Any) -> tuple[Array, None]:
+    return add_at(gradients[0], slots, gradients[1]), None
+
+
+_and_some.defvjp(lambda part, slots: (_and_some(part, slots), slots), _and_some_backward)
 
 
 def _take_sites(kernel: Kernel, source: Node, whole: Array, sites: Array | None) -> Array:

@@ -55,7 +55,7 @@ class Network(nnx.Module):
             raise UsageError(f"rngs is {rngs!r}; give flax.nnx.Rngs(seed)")
         mesh = Mesh(device_grid(1, plan.devices)[0], (PART,)) if mesh is None else mesh
         check_mesh(mesh, plan.devices)
-        self._program = program = Program(plan, mesh, choose_kernel(kernel, mesh))
+        self._program = program = Program(plan, mesh, choose_kernel(kernel, mesh, plan.dtype))
         key = rngs.params()
         tables = program.make_tables(traced=isinstance(key, jax.core.Tracer))
 

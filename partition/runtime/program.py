@@ -17,6 +17,7 @@ from partition.runtime.devices import REPLICA, along
 from partition.runtime.exchange import fetch, make_whole
 from partition.runtime.initialise import initialise
 from partition.runtime.layers import BatchShare, Share, compute
+from partition.runtime.ordering import read_before_update
 from partition.runtime.tables import Recipe, Tables, recipes
 from partition.runtime.weights import Layout, Rows, layouts
 
@@ -24,7 +25,7 @@ ByLayer = dict[str, dict[str, Array]]
 
 
 class Summing(NamedTuple):
-    """How the replicas' gradients are added up, and those of which layers."""
+    """For a step that updates these layers: how the replicas' gradients are added up."""
 
     all_reduce: str
     layers: tuple[str, ...]
@@ -128,7 +129,7 @@ class Program:
         stacks = self._stacks(weights, summing) if summing and batch.replicas > 1 else {}
         weight_specs = self.specs(weights), stacked(self.specs(stacks))
         outputs, statistics = jax.shard_map(
-            partial(self._on_device, batch, measuring),
+            partial(self._on_device, batch, measuring, summing.layers if summing else ()),
             mesh=self.mesh,
             in_specs=(*weight_specs, self.table_specs, split, PartitionSpec()),
             out_specs=(split, self.specs(running)),
@@ -153,6 +154,7 @@ class Program:
         self,
         batch: BatchShare,
         measuring: tuple[str, ...],
+        updated: tuple[str, ...],
         weights: ByLayer,
         stacks: ByLayer,
         tables: Tables,
@@ -160,7 +162,7 @@ class Program:
         key: Array | None,
     ) -> tuple[Any, ByLayer]:
         graph, places = self.plan._graph, self.plan._placements
-        values = {name: x.astype(jnp.float32) for name, x in inputs.items()}
+        values = dict(inputs)
         weights = {
             layer: own | {name: stack[0] for name, stack in stacks.get(layer, {}).items()}
             for layer, own in weights.items()
@@ -180,17 +182,23 @@ class Program:
             own, links = weights.get(name, {}), tables[name].get("links", {})
             if tied := place.node.wiring.tied_to:
                 own = own | {"kernel": weights[tied]["kernel"]}
+            sources = [values[link.source.name] for link in place.links]
+            if name in updated:
+                learned = {k: w for k, w in own.items() if k not in graph.running.get(name, ())}
+                sources[0], learned = read_before_update(sources[0], learned)
+                own = own | learned
             share = Share(self.kernel, place, tables[name], own, batch, key, name in measuring)
             with jax.named_scope(name):
                 with jax.named_scope("fetch"):
                     buffers = [
-                        fetch(self.kernel, link, links.get(str(i)), values[link.source.name])
+                        fetch(self.kernel, link, links.get(str(i)), sources[i])
                         for i, link in enumerate(place.links)
                     ]
-                values[name] = compute(place.node.layer, share, *buffers)
+                values[name] = compute(place.node.layer, share, *buffers).astype(self.kernel.dtype)
             if share.measuring:
                 statistics[name] = share.running
         for name in graph.output_names:
+            values[name] = values[name].astype(jnp.float32)
             if places[name].result_parts:
                 values[name] = make_whole(self.kernel, places[name], tables[name], values[name])
         return graph.map_outputs(values.__getitem__), statistics

@@ -128,14 +128,14 @@ def _buffer(link: Link, device: int) -> np.ndarray:
     """The global site in each slot of a device's buffer: its part, then each round's message."""
     if link.source_parts is None:
         return link.taken(device)
-    if link.route is Route.GATHER:
-        return np.arange(link.source.sites)
     own = _pad(link.source_parts.sites(device), link.source_parts.size)
     return np.concatenate([own, *(_pad(r.received_by(device), r.size) for r in link.rounds)])
 
 
 def _taps(link: Link, device: int) -> np.ndarray:
     taps = link.selective.taps(link.readers.sites(device))
+    if link.route in (Route.WHOLE, Route.GATHER):
+        return taps
     buffer = np.append(_buffer(link, device), -1)  # never empty, and -1 is always found
     by_site = np.argsort(buffer, kind="stable")
     return np.where(taps < 0, -1, by_site[np.searchsorted(buffer[by_site], taps)])

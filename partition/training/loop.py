@@ -94,6 +94,11 @@ def train(
         raise UsageError(f"on_epoch is {on_epoch!r}; give a function that takes the run")
     checkpoint_every = _check_saving(out, resume, checkpoint_every)
     optimizer = _choose_optimizer(optimizer, strategy)
+    if isinstance(strategy, Sandblaster) and plan.dtype != "float32":
+        raise UsageError(
+            f"the plan's dtype is {plan.dtype!r}, which is too coarse for Sandblaster's line "
+            "search; plan in float32, or use another strategy"
+        )
     frozen = _frozen(plan.model, trainable)
     start = {} if weights is None else check_weights("weights", plan._graph, weights)
     loss, labels = choose_loss(loss, plan.model)
@@ -105,7 +110,7 @@ def train(
     job = Job(plan, examples, loss, optimizer, seed, start, frozen)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
-    facts |= {"backend": backend}
+    facts |= {"backend": backend, "dtype": plan.dtype}
 
     with ExitStack() as stack:
         with everywhere():

@@ -10,16 +10,20 @@ from jax import Array
 
 from partition.data import Batch
 from partition.errors import UsageError
+from partition.kernels import with_huge_pages
 from partition.runtime import Network
 from partition.runtime.network import Table
 from partition.runtime.program import ByLayer, Summing
 from partition.training.job import Job, Leaves
+
+_FRESH_BYTES = 64 << 20  # malloc keeps about half as much from one step to the next
 
 
 class Objective:
     def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
         self._job, self._drops = job, network.dropout is not None
         self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
+        self._kernel = network._program.kernel
         self._summing = Summing(all_reduce, job.trainable) if all_reduce else None
 
     def gradient(
@@ -51,6 +55,8 @@ class Objective:
             return total / count, self._job.leaves(network).running
 
         (loss, running), gradient = jax.value_and_grad(mean_loss, has_aux=True)(leaves.trained)
+        if self._job.plan._costs.temporary_bytes > _FRESH_BYTES:
+            loss = with_huge_pages(self._kernel, loss)
         return loss, gradient, running
 
     def _network(self, leaves: Leaves, tables: Any, step: int) -> Network:
@@ -74,6 +80,7 @@ def apply_gradient(
     real: ByLayer,
 ) -> tuple[ByLayer, Any]:
     """Rows that are not `real` stay zero, whatever the optimiser makes of a zero gradient."""
+    gradient = jax.tree.map(lambda g: g.astype(jnp.float32), gradient)  # a push may be bfloat16
     updates, state = optimizer.update(gradient, state, weights)
     weights = optax.apply_updates(weights, updates)
     for layer, masks in real.items():

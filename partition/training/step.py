@@ -17,7 +17,7 @@ class Step:
     """`start(weights)` gives the optimiser's state. `run(weights, state, running, fixed, batch)`
     gives the loss and the next of its first three, and uses up the weights and the state."""
 
-    def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
+    def __init__(self, job: Job, network: Network, all_reduce: str = "native") -> None:
         objective, optimizer = Objective(job, network, all_reduce), job.optimizer
         assert optimizer is not None
         program, leaves = network._program, job.leaves(network)

@@ -26,7 +26,10 @@ def bytes_to_compare(plan: Plan) -> int:
 
 def differences(plan: Plan) -> tuple[dict[str, float], dict[str, float]]:
     """Of each output, and of each layer's gradient: the norm of the difference over the norm."""
-    alone, split = _results(make_plan(plan.model, 1, plan.batch_size)), _results(plan)
+    alone, split = (
+        _results(make_plan(plan.model, 1, plan.batch_size, dtype=plan.dtype)),
+        _results(plan),
+    )
     return _relative(split[0], alone[0]), _relative(split[1], alone[1])
 
 

@@ -12,7 +12,7 @@ from partition.verification.agreement import bytes_to_compare, differences
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
 
 # Rounding can tip a ReLU or a maximum the other way, which changes gradients more than outputs.
-_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-2
+_TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (2e-2, 2e-1)}
 _MEMORY_TOLERANCE = 0.2
 _SLIGHT_BYTES = 1_000_000
 
@@ -40,8 +40,8 @@ def checks(plan: Plan) -> Iterator[Check]:
         yield Check("gradients", None, "likewise")
         return
     outputs, gradients = differences(plan)
-    yield _agreement("outputs", outputs, _OUTPUT_TOLERANCE)
-    yield _agreement("gradients", gradients, _GRADIENT_TOLERANCE)
+    yield _agreement("outputs", outputs, _TOLERANCES[plan.dtype][0])
+    yield _agreement("gradients", gradients, _TOLERANCES[plan.dtype][1])
 
 
 def _agreement(name: str, errors: dict[str, float], tolerance: float) -> Check:

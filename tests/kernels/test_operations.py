@@ -77,11 +77,24 @@ def test_product_on_whole_vectors(name, vectors):
     check_product(kernel(name), rng, 3, 7, 9, vectors, 16 * (10 - vectors), 16 * vectors)
 
 
+@pytest.mark.parametrize("narrow", [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16])
+def test_product_with_results_narrower_than_a_vector(name, narrow):
+    """Several steps of a sum then share a vector, and the last of them overlap those before."""
+    rng = np.random.default_rng(narrow)
+    check_product(kernel(name), rng, 5, 11, 30, 3, narrow, pick(rng, 17, 33, 50, 64))
+    check_product(kernel(name), rng, 5, 11, 30, pick(rng, 1, 7, 16), pick(rng, 17, 31), narrow)
+
+
 @pytest.mark.parametrize("batch", [0, 1, 3, 50])
 def test_product_large_enough_for_threads(name, batch):
     check_product(
         kernel(name, block_bytes=1 << 20), np.random.default_rng(0), 97, 25, 131, 9, 13, batch
     )
+
+
+@pytest.mark.parametrize(("channels", "features"), [(1, 1), (3, 4), (16, 2), (20, 32)])
+def test_product_of_no_examples(name, channels, features):
+    check_product(kernel(name), np.random.default_rng(0), 7, 5, 11, channels, features, 0)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -159,6 +172,52 @@ def test_pool(name, largest, seed):
     y, dx = differentiate(pool, table, dy, x)
     expected, backward = reference.pool(table, batch_first(x), largest)
     assert_close((batch_first(y), batch_first(dx)), (expected, backward(batch_first(dy))))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["window", "graph", "max", "sum"])
+def test_a_halo_that_lies_apart_is_read_as_if_joined(name, kind, seed):
+    rng = np.random.default_rng(seed)
+    batch, split = pick(rng, 1, 19, 64), int(rng.integers(1, 90))
+    channels, features = (1, 1) if seed == 0 else (5, 5)
+    table, weights = random_table(rng, 150, 12, 90), [normal(rng, 150, 12, channels, features)]
+    if kind == "graph":
+        mask = rng.random((150, 90)) < 0.3
+        table, weights = ragged(mask, 0), [normal(rng, mask.sum(), channels, features)]
+    pools = {"max": kernels.max_pool, "sum": kernels.sum_pool}
+    weights = [] if kind in pools else [*weights, normal(rng, 150, features)]
+    function = functools.partial(pools.get(kind, kernels.local_product), kernel(name))
+    x, dy = normal(rng, 90, channels, batch), normal(rng, 150, features, batch)
+    y, dx, *dw = differentiate(function, table, dy, kernels.Haloed(x[:split], x[split:]), *weights)
+    assert len(dx.part) == split
+    assert_close((y, np.concatenate(dx), *dw), differentiate(function, table, dy, x, *weights))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int8, np.int16, bool])
+@pytest.mark.parametrize(("batch", "sliding"), [(1, True), (70, True), (300, True), (21, False)])
+def test_a_rectified_product_of_an_input_that_is_batch_first(name, dtype, batch, sliding):
+    rng = np.random.default_rng(batch)
+    table = np.add.outer(np.arange(400) * 3, np.arange(5) - 2).astype(np.int32).clip(-1)
+    table = table if sliding else random_table(rng, 400, 5, 1300)
+    table[100:140] = -1
+    x = rng.integers(-128, 128, (batch, 1300, 3)).astype(dtype)
+    w, bias, dy = normal(rng, 400, 5, 3, 4), normal(rng, 400, 4), normal(rng, 400, 4, batch)
+    options = {"batch_first": True, "rectify": True}
+    product = functools.partial(kernels.local_product, kernel(name, 3, 1 << 16), **options)
+    y, dx, dw, dbias = differentiate(product, table, dy, x, w, bias)
+    sums, backward = reference.local(table, x.astype(float), w.astype(float), bias)
+    assert_close(batch_first(y), np.maximum(sums, 0))
+    expected = backward(batch_first(dy * (y > 0)))
+    assert_close((dw, dbias), expected[1:])
+    if dtype is np.float32:
+        assert_close(dx, expected[0])
+
+
+def test_a_rectifier_keeps_a_nan(name):
+    x, table = jax.numpy.float32([np.nan, -1, 2]).reshape(3, 1, 1), np.int32([[0], [1], [2]])
+    w, bias = np.ones((3, 1, 1, 1), np.float32), np.zeros((3, 1), np.float32)
+    y = kernels.local_product(kernel(name), table, x, w, bias, rectify=True)
+    np.testing.assert_array_equal(y.ravel(), [np.nan, 0, 2])
 
 
 def test_max_pool_keeps_a_nan(name):

@@ -36,6 +36,25 @@ def test_random_models_and_owners(case, kernel):
     assert_close(output_and_gradients(net, x, dy), (y, *backward(dy)))
 
 
+@pytest.mark.parametrize("kernel", ["auto", "xla"])
+@pytest.mark.parametrize(("devices", "dtype"), [(1, np.float32), (3, np.float32), (2, np.uint8)])
+def test_a_long_input_that_is_read_where_it_lies(devices, dtype, kernel):
+    rng = np.random.default_rng(devices)
+    layers = [pt.Local(3, 7, strides=5, activation="tanh", name="a"), pt.Dense(2, name="d")]
+    plan = random_plan(rng, (11_001, 3), layers, devices, batch=5, pinned=devices == 3)
+    assert plan._placements["a"].links[0].in_place
+    weights, x = random_weights(rng, plan.model), rng.integers(3, size=(5, 11_001, 3)).astype(dtype)
+    y, backward = reference.chain(layers, weights, x.astype(np.float32))
+    dy = rng.standard_normal(y.shape, np.float32)
+    (dx, dw), found = (
+        backward(dy),
+        output_and_gradients(network(plan, weights, kernel=kernel), x, dy),
+    )
+    assert_close((found[0], found[2]), (y, dw))
+    if dtype is np.float32:
+        assert_close(found[1], dx)
+
+
 def test_padding_has_no_gradient_in_a_dense_layer_on_the_input():
     net, x = (
         network(pt.plan(pt.sequential(20, pt.Dense(1, name="d")), 3, 2)),

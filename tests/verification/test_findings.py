@@ -1,6 +1,5 @@
 """Every check passes on a sound plan, and fails when what it checks is broken."""
 
-import jax
 import pytest
 from partition.models import all_tnn, fashion
 
@@ -34,7 +33,7 @@ def test_sound_plans(model, devices):
 def test_wrong_predictions(monkeypatch):
     right = costs.memory
     monkeypatch.setattr(costs, "memory", lambda *given: right(*given)._replace(tables=10**7))
-    monkeypatch.setattr(costs, "transfers", lambda _, places, batch: {n: [] for n in places})
+    monkeypatch.setattr(costs, "transfers", lambda _, places, *rest: {n: [] for n in places})
     assert verdicts(chain(500)) == SOUND | {"bytes": False, "memory": False}
 
 
@@ -45,8 +44,7 @@ def test_a_wrong_halo(monkeypatch):
 
 
 def test_a_halo_whose_gradient_is_lost(monkeypatch):
-    right = exchange.take
-    monkeypatch.setattr(exchange, "take", lambda *given: jax.lax.stop_gradient(right(*given)))
+    monkeypatch.setattr(exchange, "add_at", lambda own, *_: own)
     assert verdicts(chain(13)) == SOUND | {"bytes": False, "gradients": False}
 
 

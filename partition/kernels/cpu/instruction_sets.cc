@@ -40,6 +40,14 @@ Build At(int index) {
 }  // namespace
 
 const Product* ProductAt(int index) { return At(index).product; }
-const char* ProductName(int index) { return At(index).name; }
+
+#pragma GCC visibility push(default)
+
+extern "C" const char* partition_build_name(int index) { return At(index).name; }
+extern "C" float partition_spin(int index, int64_t multiply_adds) {
+  return ProductAt(index)->spin(multiply_adds);
+}
+
+#pragma GCC visibility pop
 
 }  // namespace partition

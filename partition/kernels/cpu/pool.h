@@ -1,77 +1,86 @@
-// Pooling and its gradient, for one thread's share of the work. A site is `width` floats.
-// These are bound by memory, so one build serves every instruction set.
+// Pooling and its gradient. Compiled once for each instruction set, as tiles.h is.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <limits>
-
 #include "product.h"
+#include "tiles.h"
 
 namespace partition {
+namespace {
 
-struct Pool {
-  const int32_t* table;
-  const float* x;
-  int64_t sites, taps, inputs, width;
-  bool largest;  // the maximum, or else the sum
-
-  // Writes y for the output sites in `range`.
-  void Forward(float* y, Range range) const {
-    for (int64_t s = range.begin; s < range.end; ++s) Reduce(s, {0, width}, y + s * width);
+template <typename Visit>
+INLINE void ForEachTap(const Pool& pool, int64_t site, Visit visit) {
+  for (int64_t t = 0; t < pool.taps; ++t) {
+    const int64_t input = pool.table[site * pool.taps + t];
+    if (input >= 0 && input < pool.x.held.end) visit(input);
   }
+}
 
-  // Writes dx for the floats in `range` of every input site, so that threads share none.
-  void Gradient(const float* dy, float* dx, Range range) const {
-    for (int64_t i = 0; i < inputs; ++i) {
-      std::fill(dx + i * width + range.begin, dx + i * width + range.end, 0.0f);
-    }
-    constexpr int64_t kChunk = 1024;
-    float best[kChunk], unclaimed[kChunk];
-    for (int64_t s = 0; s < sites; ++s) {
-      for (int64_t begin = range.begin; begin < range.end; begin += kChunk) {
-        const int64_t count = std::min(kChunk, range.end - begin);
-        std::copy_n(dy + s * width + begin, count, unclaimed);
-        if (largest) Reduce(s, {begin, begin + count}, best);
-        ForEachTap(s, [&](int64_t offset) {
-          const float* in = x + offset + begin;
-          float* out = dx + offset + begin;
-          if (!largest) {
-            for (int64_t i = 0; i < count; ++i) out[i] += unclaimed[i];
-            return;
-          }
-          for (int64_t i = 0; i < count; ++i) {
-            const bool wins = (in[i] == best[i]) | (in[i] != in[i]);
-            const float share = unclaimed[i];
-            out[i] += wins ? share : 0.0f;
-            unclaimed[i] = wins ? 0.0f : share;
-          }
-        });
-      }
-    }
-  }
-
-  template <typename Visit>
-  void ForEachTap(int64_t site, Visit visit) const {
-    for (int64_t t = 0; t < taps; ++t) {
-      const int64_t input = table[site * taps + t];
-      if (input >= 0 && input < inputs) visit(input * width);
-    }
-  }
-
-  void Reduce(int64_t site, Range range, float* out) const {
-    const int64_t count = range.end - range.begin;
-    std::fill_n(out, count, largest ? -std::numeric_limits<float>::infinity() : 0.0f);
-    ForEachTap(site, [&](int64_t offset) {
-      const float* in = x + offset + range.begin;
-      if (largest) {  // a NaN wins, as it does in XLA
-        for (int64_t i = 0; i < count; ++i)
-          out[i] = (in[i] > out[i]) | (in[i] != in[i]) ? in[i] : out[i];
+// V vectors of one site's result, from that column on. A NaN is the largest, as it is in XLA.
+template <bool Largest, int V, int W>
+INLINE void Reduce(const Pool& pool, int64_t site, int64_t column, Vector<W>* out) {
+  UNROLL for (int j = 0; j < V; ++j) out[j] = Vector<W>{} - (Largest ? __builtin_inff() : 0);
+  ForEachTap(pool, site, [&](int64_t input) {
+    const float* values = SiteOf(pool.x, input, pool.width) + column;
+    UNROLL for (int j = 0; j < V; ++j) {
+      const Vector<W> in = Load<W>(values + j * W);
+      if constexpr (Largest) {
+        out[j] = in > out[j] ? in : out[j];
+        out[j] = in != in ? in : out[j];
       } else {
-        for (int64_t i = 0; i < count; ++i) out[i] += in[i];
+        out[j] += in;
       }
+    }
+  });
+}
+
+void PoolForward(const Pool& given, float* y, Range sites) {
+  const Pool pool = given;  // a copy, which no store can alias
+  for (int64_t s = sites.begin; s < sites.end; ++s) {
+    ForEachTile<4>(pool.width, [&](auto vectors, auto lanes, int64_t column) {
+      constexpr int V = decltype(vectors)::value, W = decltype(lanes)::value;
+      Vector<W> out[V];
+      (pool.largest ? Reduce<true, V, W>(pool, s, column, out)
+                    : Reduce<false, V, W>(pool, s, column, out));
+      UNROLL for (int j = 0; j < V; ++j) Store<W>(y + s * pool.width + column + j * W, out[j]);
     });
   }
-};
+}
 
+void PoolGradient(const Pool& given, const Reach& reach, const float* dy, float* dx) {
+  const Pool pool = given;
+  const Range inputs = reach.inputs;
+  int64_t zeroed = 0;  // just ahead of its first use
+  for (int64_t s = reach.sites.begin; s < reach.sites.end; ++s) {
+    if (reach.of[s].end <= inputs.begin || reach.of[s].begin >= inputs.end) continue;
+    const int64_t end = Min(reach.of[s].end, inputs.end) - inputs.begin;
+    Zero(dx + zeroed * pool.width, dx + end * pool.width);
+    zeroed = Max(zeroed, end);
+    ForEachTile<4>(pool.width, [&](auto vectors, auto lanes, int64_t column) {
+      constexpr int V = decltype(vectors)::value, W = decltype(lanes)::value;
+      const Vector<W> zero = {};
+      Vector<W> best[V] = {}, unclaimed[V];
+      UNROLL for (int j = 0; j < V; ++j) unclaimed[j] =
+          Load<W>(dy + s * pool.width + column + j * W);
+      if (pool.largest) Reduce<true, V, W>(pool, s, column, best);
+      ForEachTap(pool, s, [&](int64_t input) {
+        const bool own = input >= inputs.begin && input < inputs.end;
+        const float* values = pool.largest ? SiteOf(pool.x, input, pool.width) + column : nullptr;
+        UNROLL for (int j = 0; j < V; ++j) {
+          const int64_t at = (input - inputs.begin) * pool.width + column + j * W;
+          Vector<W> share = unclaimed[j];
+          if (pool.largest) {
+            const Vector<W> in = Load<W>(values + j * W);
+            const auto wins = (in == best[j]) | (in != in);
+            unclaimed[j] = wins ? zero : share;
+            share = wins ? share : zero;
+          }
+          if (own) Store<W>(dx + at, Load<W>(dx + at) + share);
+        }
+      });
+    });
+  }
+  Zero(dx + zeroed * pool.width, dx + (inputs.end - inputs.begin) * pool.width);
+}
+
+}  // namespace
 }  // namespace partition

@@ -2,6 +2,8 @@
 // Compiled once for each instruction set, under the name PRODUCT.
 #include "product.h"
 
+#include "groups.h"
+#include "pool.h"
 #include "scalars.h"
 #include "tiles.h"
 #include "transpose.h"
@@ -29,27 +31,30 @@ INLINE Row RowOf(const Shape& shape, const Table& table, int64_t s) {
 
 INLINE bool HasScalars(const Shape& shape) { return shape.channels == 1 && shape.features == 1; }
 
-INLINE Scattered InputsOf(const Shape& shape, const Table& table, const float* x) {
-  return {x, shape.inputs, shape.batch, table.entries, table.starts[shape.sites]};
+// A graph's are all held.
+INLINE Scattered InputsOf(const Shape& shape, const Table& table, const Inputs& x) {
+  return {x, shape.batch, table.entries, table.starts[shape.sites]};
 }
 
 // Calls visit(tap, input, count) for each run of taps that read consecutive sites of `inputs`.
+// No run crosses `split`.
 template <typename Visit>
-INLINE void ForEachRun(const Row& row, Range inputs, Visit visit) {
+INLINE void ForEachRun(const Row& row, Range inputs, int64_t split, Visit visit) {
   const int32_t* taps = row.taps;
   const int64_t count = row.count;
   for (int64_t tap = 0, length; tap < count; tap += length) {
     const int64_t input = taps[tap];
     length = 1;
     if (input < inputs.begin || input >= inputs.end) continue;
-    const int64_t longest = Min(count - tap, inputs.end - input);
+    const int64_t longest = Min(count - tap, (input < split ? split : inputs.end) - input);
     while (length < longest && taps[tap + length] == input + length) ++length;
     visit(tap, input, length);
   }
 }
 
-INLINE void Zero(float* begin, float* end) {
-  if (end > begin) __builtin_memset(begin, 0, (end - begin) * sizeof(float));
+// A NaN stays.
+INLINE void Rectify(float* values, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) values[i] = values[i] < 0 ? 0 : values[i];
 }
 
 // One site's cotangent as the right factor, [depth, columns], of a gradient's products.
@@ -59,10 +64,15 @@ class Cotangent {
   Cotangent(const Shape& shape, const float* dy, bool sum_features, float* scratch)
       : depth_(sum_features ? shape.features : shape.batch),
         columns_(sum_features ? shape.batch : shape.features),
-        dots_(columns_ < 4 && depth_ >= LANES),
+        grouping_(GroupingFor(columns_, depth_)),
         values_(dy) {
-    if (sum_features == dots_) {
+    if (sum_features == bool(grouping_)) {
       Transpose(dy, shape.batch, scratch, shape.features, shape.features, shape.batch);
+      values_ = scratch;
+      scratch += depth_ * columns_;
+    }
+    if (grouping_) {
+      grouping_->pack(values_, columns_, depth_, scratch);
       values_ = scratch;
     }
   }
@@ -70,19 +80,19 @@ class Cotangent {
   // c[rows, columns] (+)= a[rows, depth] times this.
   template <bool Add>
   INLINE void Times(const float* a, int64_t rows, float* c) const {
-    if (dots_) return Dots<Add>(a, rows, values_, columns_, depth_, c);
     const Span span{a, values_, depth_};
-    Multiply<kRowMajor, Add>({&span, 1, depth_, columns_, c}, rows);
+    const Operands op{&span, 1, depth_, columns_, c};
+    grouping_ ? grouping_->multiply[Add](op, rows, 0) : Multiply<kRowMajor, Add>(op, rows);
   }
 
  private:
   int64_t depth_, columns_;
-  bool dots_;
+  const Grouping* grouping_;
   const float* values_;
 };
 
-void Forward(const Shape& shape, const Table& table, const float* x, const float* w,
-             const float* bias, float* y, Range sites, float* scratch) {
+void Forward(const Shape& shape, const Table& table, const Inputs& x, const float* w,
+             const float* bias, bool rectify, float* y, Range sites, float* scratch) {
   const int64_t channels = shape.channels;
   const int64_t features = shape.features, batch = shape.batch;
   if (table.starts && HasScalars(shape)) {
@@ -91,6 +101,7 @@ void Forward(const Shape& shape, const Table& table, const float* x, const float
       WeightedSum(
           inputs, {table.starts[s], table.starts[s + 1]}, [w](int64_t k) { return w[k]; }, bias[s],
           y + s * batch);
+      if (rectify) Rectify(y + s * batch, batch);
     }
     return;
   }
@@ -118,9 +129,9 @@ void Forward(const Shape& shape, const Table& table, const float* x, const float
       op.count = pending = 0;
     };
     const Row own = RowOf(shape, table, s);
-    ForEachRun(own, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
+    ForEachRun(own, x.held, x.split, [&](int64_t tap, int64_t input, int64_t n) {
       const float* weights = w + own.weights + tap * channels * features;
-      const float* values = x + input * channels * batch;
+      const float* values = SiteOf(x, input, channels * batch);
       for (int64_t left = n * channels; left > 0;) {
         const int64_t depth = Min(left, chunk - pending);
         spans[op.count++] = flip ? Span{values, weights, depth} : Span{weights, values, depth};
@@ -131,27 +142,35 @@ void Forward(const Shape& shape, const Table& table, const float* x, const float
     });
     if (pending) flush();
     if (flip) Transpose(scratch, features, out, batch, batch, features);
+    if (rectify) Rectify(out, features * batch);
   }
 }
 
-void InputGradient(const Shape& shape, const Table& table, const Range* reach, const float* w,
-                   const float* dy, float* dx, Range inputs, float* scratch) {
+void InputGradient(const Shape& shape, const Table& table, const Reach& reach, const float* w,
+                   const float* dy, float* dx, float* scratch) {
+  const Range inputs = reach.inputs;
   const int64_t channels = shape.channels;
   const int64_t site_floats = channels * shape.batch;
   // dx is zeroed just ahead of its first use, so that it passes through the cache only once.
-  int64_t zeroed = inputs.begin;
-  for (int64_t s = 0; s < shape.sites; ++s) {
-    if (reach[s].end <= inputs.begin || reach[s].begin >= inputs.end) continue;
+  int64_t zeroed = 0;
+  for (int64_t s = reach.sites.begin; s < reach.sites.end; ++s) {
+    if (reach.of[s].end <= inputs.begin || reach.of[s].begin >= inputs.end) continue;
     const Cotangent cotangent(shape, dy + s * shape.features * shape.batch, true, scratch);
     const Row own = RowOf(shape, table, s);
-    ForEachRun(own, inputs, [&](int64_t tap, int64_t input, int64_t n) {
-      Zero(dx + zeroed * site_floats, dx + (input + n) * site_floats);
+    ForEachRun(own, inputs, inputs.end, [&](int64_t tap, int64_t site, int64_t n) {
+      const int64_t input = site - inputs.begin;
+      const float* weights = w + own.weights + tap * channels * shape.features;
+      if (input >= zeroed) {  // no earlier run has come so far
+        Zero(dx + zeroed * site_floats, dx + input * site_floats);
+        cotangent.Times<false>(weights, n * channels, dx + input * site_floats);
+      } else {
+        Zero(dx + zeroed * site_floats, dx + (input + n) * site_floats);
+        cotangent.Times<true>(weights, n * channels, dx + input * site_floats);
+      }
       zeroed = Max(zeroed, input + n);
-      cotangent.Times<true>(w + own.weights + tap * channels * shape.features, n * channels,
-                            dx + input * site_floats);
     });
   }
-  Zero(dx + zeroed * site_floats, dx + inputs.end * site_floats);
+  Zero(dx + zeroed * site_floats, dx + (inputs.end - inputs.begin) * site_floats);
 }
 
 // Each input site sums over its readers in registers, and is written once.
@@ -159,22 +178,28 @@ void RaggedInputGradient(const Shape& shape, const Readers& readers, const float
                          const float* dy, float* dx, Range inputs) {
   const int64_t channels = shape.channels, features = shape.features, batch = shape.batch;
   const int64_t matrix = channels * features;
-  const Scattered weights{w, readers.count, matrix, readers.connections,
+  const Scattered weights{{{0, readers.count}, readers.count, w, nullptr},
+                          matrix,
+                          readers.connections,
                           readers.starts[shape.inputs]};
-  const Scattered outputs{dy, shape.sites, features * batch, readers.targets, weights.count};
+  const Scattered outputs{{{0, shape.sites}, shape.sites, dy, nullptr},
+                          features * batch,
+                          readers.targets,
+                          weights.count};
   if (HasScalars(shape)) {
     auto weight = [&](int64_t k) {
       const float* found = weights.Row(k);
       return found ? *found : 0.0f;
     };
     for (int64_t i = inputs.begin; i < inputs.end; ++i) {
-      WeightedSum(outputs, {readers.starts[i], readers.starts[i + 1]}, weight, 0, dx + i * batch);
+      WeightedSum(outputs, {readers.starts[i], readers.starts[i + 1]}, weight, 0,
+                  dx + (i - inputs.begin) * batch);
     }
     return;
   }
   Span spans[kMostSpans];
   for (int64_t i = inputs.begin; i < inputs.end; ++i) {
-    Operands op{spans, 0, features, batch, dx + i * channels * batch};
+    Operands op{spans, 0, features, batch, dx + (i - inputs.begin) * channels * batch};
     int64_t k = readers.starts[i];
     auto gather = [&] {
       for (op.count = 0; k < readers.starts[i + 1] && op.count < kMostSpans; ++k) {
@@ -199,11 +224,11 @@ float Total(const float* values, int64_t count) {
   return sum;
 }
 
-void WeightGradient(const Shape& shape, const Table& table, const float* x, const float* dy,
+void WeightGradient(const Shape& shape, const Table& table, const Inputs& x, const float* dy,
                     float* dw, float* dbias, Range sites, float* scratch) {
   const int64_t channels = shape.channels;
   const int64_t features = shape.features, batch = shape.batch;
-  const int64_t tap_floats = channels * features;
+  const int64_t tap_floats = channels * features, site_floats = channels * batch;
   for (int64_t s = sites.begin; s < sites.end; ++s) {
     const float* own = dy + s * features * batch;
     for (int64_t f = 0; f < features; ++f) dbias[s * features + f] = Total(own + f * batch, batch);
@@ -215,23 +240,35 @@ void WeightGradient(const Shape& shape, const Table& table, const float* x, cons
     const Row row = RowOf(shape, table, s);
     float* out = dw + row.weights;
     if (table.shared) {
-      ForEachRun(row, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
-        cotangent.Times<true>(x + input * channels * batch, n * channels, out + tap * tap_floats);
+      ForEachRun(row, x.held, x.split, [&](int64_t tap, int64_t input, int64_t n) {
+        cotangent.Times<true>(SiteOf(x, input, site_floats), n * channels, out + tap * tap_floats);
       });
       continue;
     }
     int64_t written = 0;  // taps that read nothing have no gradient
-    ForEachRun(row, {0, shape.inputs}, [&](int64_t tap, int64_t input, int64_t n) {
+    ForEachRun(row, x.held, x.split, [&](int64_t tap, int64_t input, int64_t n) {
       Zero(out + written * tap_floats, out + tap * tap_floats);
       written = tap + n;
-      cotangent.Times<false>(x + input * channels * batch, n * channels, out + tap * tap_floats);
+      cotangent.Times<false>(SiteOf(x, input, site_floats), n * channels, out + tap * tap_floats);
     });
     Zero(out + written * tap_floats, out + row.count * tap_floats);
   }
 }
 
+float Spin(int64_t multiply_adds) {
+  constexpr int kChains = 12;  // enough to hide the latency of two units
+  Vector<LANES> sums[kChains];
+  UNROLL for (int i = 0; i < kChains; ++i) sums[i] = Vector<LANES>{} + float(multiply_adds % 7 + i);
+  for (int64_t left = multiply_adds / (kChains * LANES); left > 0; --left) {
+    UNROLL for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * 0.999f + 0.5f;
+  }
+  UNROLL for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+  return Sum<LANES>(sums[0]);
+}
+
 }  // namespace
 
-extern const Product PRODUCT = {Forward, InputGradient, RaggedInputGradient, WeightGradient};
+extern const Product PRODUCT = {Forward,     InputGradient, RaggedInputGradient, WeightGradient,
+                                PoolForward, PoolGradient,  Transpose<>,         Spin};
 
 }  // namespace partition

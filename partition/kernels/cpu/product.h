@@ -35,24 +35,57 @@ struct Readers {
   int64_t count;               // of connections
 };
 
-// `scratch` holds features * batch floats, and belongs to the calling thread.
+// Some consecutive sites of x, as [site, channel, batch]. A tap outside them reads nothing.
+struct Inputs {
+  Range held;
+  int64_t split;  // the first site that lies in the halo
+  const float *part, *halo;
+};
+
+// Where a table's rows read. `of[s]` encloses all that site s reads, and no site outside `sites`
+// reads any of `inputs`.
+struct Reach {
+  const Range* of;
+  Range sites, inputs;
+};
+
+// A site is `width` floats.
+struct Pool {
+  const int32_t* table;
+  Inputs x;  // a sum's gradient needs only their range
+  int64_t taps, width;
+  bool largest;  // the maximum, or else the sum
+};
+
+// For one site's cotangent, transposed and then packed.
+inline constexpr int64_t kScratchSites = 5;
+
+// `scratch` holds kScratchSites * features * batch floats, and belongs to the calling thread.
 struct Product {
-  // Writes y for the output sites in `sites`.
-  void (*forward)(const Shape&, const Table&, const float* x, const float* w, const float* bias,
-                  float* y, Range sites, float* scratch);
-  // Writes dx for the input sites in `inputs`. `reach[s]` encloses all that site s reads.
-  void (*input_gradient)(const Shape&, const Table&, const Range* reach, const float* w,
-                         const float* dy, float* dx, Range inputs, float* scratch);
+  // Writes y for the output sites in `sites`, with zero for what is negative if it must `rectify`.
+  void (*forward)(const Shape&, const Table&, const Inputs& x, const float* w, const float* bias,
+                  bool rectify, float* y, Range sites, float* scratch);
+  // Writes dx for the reach's input sites, the first of them at `dx`.
+  void (*input_gradient)(const Shape&, const Table&, const Reach&, const float* w, const float* dy,
+                         float* dx, float* scratch);
   // The same for a graph, where a site's reach may be the whole input.
   void (*ragged_input_gradient)(const Shape&, const Readers&, const float* w, const float* dy,
                                 float* dx, Range inputs);
   // Writes dw and dbias for the output sites in `sites`. To a shared dw it adds.
-  void (*weight_gradient)(const Shape&, const Table&, const float* x, const float* dy, float* dw,
+  void (*weight_gradient)(const Shape&, const Table&, const Inputs& x, const float* dy, float* dw,
                           float* dbias, Range sites, float* scratch);
+  // Writes y for the output sites in `sites`.
+  void (*pool)(const Pool&, float* y, Range sites);
+  // Writes dx for the reach's input sites, the first of them at `dx`.
+  void (*pool_gradient)(const Pool&, const Reach&, const float* dy, float* dx);
+  // to[j, i] = from[i, j]
+  void (*transpose)(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                    int64_t rows, int64_t columns);
+  // Does that many multiply-adds, all in registers, to measure the processor's peak.
+  float (*spin)(int64_t multiply_adds);
 };
 
-// The builds that this processor can run, fastest first. Both give null past the last.
+// The builds that this processor can run, fastest first. It gives null past the last.
 const Product* ProductAt(int index);
-const char* ProductName(int index);
 
 }  // namespace partition

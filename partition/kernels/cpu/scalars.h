@@ -11,13 +11,14 @@ namespace {
 
 // The rows that connections name, by `index[k]` for k below `count`.
 struct Scattered {
-  const float* values;
-  int64_t rows, width;
+  Inputs rows;
+  int64_t width;
   const int32_t* index;
   int64_t count;
 
   INLINE const float* Row(int64_t k) const {
-    return static_cast<uint32_t>(index[k]) < rows ? values + index[k] * width : nullptr;
+    return static_cast<uint32_t>(index[k]) < rows.held.end ? SiteOf(rows, index[k], width)
+                                                           : nullptr;
   }
 
   // Asks for some floats of a row that will be wanted soon.
@@ -29,23 +30,6 @@ struct Scattered {
     }
   }
 };
-
-template <int N>
-struct Number {
-  static constexpr int value = N;
-};
-
-// Covers `batch` columns with calls of tile(Number<V>, Number<W>, column): V vectors of W lanes.
-template <int V = 8, int W = LANES, typename Visit>
-INLINE void ForEachTile(int64_t batch, Visit tile, int64_t column = 0) {
-  for (; batch - column >= V * W; column += V * W) tile(Number<V>{}, Number<W>{}, column);
-  if (column == batch) return;
-  if constexpr (V > 1) {
-    ForEachTile<V / 2, W>(batch, tile, column);
-  } else if constexpr (W > 1) {
-    ForEachTile<1, W / 2>(batch, tile, column);
-  }
-}
 
 // out = start + the sum over k in `span` of weight(k) times row k
 template <typename Weight>

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "product.h"
+
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
@@ -38,14 +40,48 @@ INLINE void Store(float* to, Vector<W> value) {
   *reinterpret_cast<typename Lanes<W>::InMemory*>(to) = value;
 }
 
-template <int W>
-INLINE float Sum(Vector<W> value) {
-  if constexpr (W == 1) {
+// Adds a vector's halves until it has `To` lanes.
+template <int To, int W>
+INLINE Vector<To> Fold(Vector<W> value) {
+  if constexpr (W == To) {
     return value;
   } else {
     float lanes[W];
     Store<W>(lanes, value);
-    return Sum<W / 2>(Load<W / 2>(lanes) + Load<W / 2>(lanes + W / 2));
+    return Fold<To, W / 2>(Load<W / 2>(lanes) + Load<W / 2>(lanes + W / 2));
+  }
+}
+
+template <int W>
+INLINE float Sum(Vector<W> value) {
+  return Fold<1, W>(value);
+}
+
+constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+INLINE const float* SiteOf(const Inputs& x, int64_t site, int64_t width) {
+  return site < x.split ? x.part + (site - x.held.begin) * width
+                        : x.halo + (site - x.split) * width;
+}
+
+INLINE void Zero(float* begin, float* end) {
+  if (end > begin) __builtin_memset(begin, 0, (end - begin) * sizeof(float));
+}
+
+template <int N>
+struct Number {
+  static constexpr int value = N;
+};
+
+// Covers `batch` columns with calls of tile(Number<V>, Number<W>, column): V vectors of W lanes.
+template <int V = 8, int W = LANES, typename Visit>
+INLINE void ForEachTile(int64_t batch, Visit tile, int64_t column = 0) {
+  for (; batch - column >= V * W; column += V * W) tile(Number<V>{}, Number<W>{}, column);
+  if (column == batch) return;
+  if constexpr (V > 1) {
+    ForEachTile<V / 2, W>(batch, tile, column);
+  } else if constexpr (W > 1) {
+    ForEachTile<1, W / 2>(batch, tile, column);
   }
 }
 
@@ -65,63 +101,76 @@ struct Operands {
   float* c;
 };
 
+// Weights are read or written once, and inputs a run at a time: in bursts that the processor does
+// not see coming. So the tiles ask for what lies this many floats further on.
+constexpr int64_t kAhead = 768;
+
+template <int Floats>
+INLINE void PrefetchAfter(const float* from) {
+  UNROLL for (int i = 0; i < Floats; i += 16) __builtin_prefetch(from + kAhead + i);
+}
+
+// Keeps the compiler from working out all that follows from a pointer in advance, on the stack.
+template <typename T>
+INLINE void Hide(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
 constexpr int64_t kStepsAhead = 64;
 
 // a is stored [k, m]; or [m, k], in one span or in several.
 enum Layout { kDepthMajor, kRowMajor, kRowMajorSpans };
 
-// M rows by V vectors of W lanes, at row m and column n.
+// M rows by V vectors of W lanes, at row m and column n. The last vector ends with the row at the
+// latest. It then overlaps the one before, and both store the same sums there.
 template <Layout L, bool Add, int M, int V, int W>
 INLINE void Tile(const Operands& op, int64_t m, int64_t n) {
   const int64_t row = L == kDepthMajor ? 1 : op.stride, step = L == kDepthMajor ? op.stride : 1;
-  const int64_t columns = op.columns;
+  const int64_t columns = op.columns, last = V == 1 ? 0 : Min((V - 1) * W, columns - n - W);
+  auto at = [last](int j) { return j < V - 1 ? j * W : last; };
   float* c = op.c + m * columns + n;
-  Vector<W> sums[M][V];
-  UNROLL for (int i = 0; i < M; ++i) {
-    UNROLL for (int j = 0; j < V; ++j) {
-      sums[i][j] = Add ? Load<W>(c + i * columns + j * W) : Vector<W>{};
-    }
-  }
+  Vector<W> sums[M][V] = {};
   for (int s = 0; s < (L == kRowMajor ? 1 : op.count); ++s) {
     const float *a = op.spans[s].a + m * row, *b = op.spans[s].b + n;
-    for (int64_t k = op.spans[s].depth; k > 0; --k, a += step, b += columns) {
-      // Weights are read once, in bursts that the processor does not see coming.
+    const float* stream = a;
+    for (int64_t k = op.spans[s].depth; k > 0; --k, a += step, b += columns, stream += M) {
+      if (L == kRowMajor) PrefetchAfter<1>(stream);
       if (L == kDepthMajor) __builtin_prefetch(a + kStepsAhead * step, 0, 2);
       Vector<W> vectors[V];
-      UNROLL for (int j = 0; j < V; ++j) vectors[j] = Load<W>(b + j * W);
+      UNROLL for (int j = 0; j < V; ++j) vectors[j] = Load<W>(b + at(j));
       UNROLL for (int i = 0; i < M; ++i) {
         UNROLL for (int j = 0; j < V; ++j) sums[i][j] += a[i * row] * vectors[j];
       }
     }
   }
-  UNROLL for (int i = 0; i < M; ++i) {
-    UNROLL for (int j = 0; j < V; ++j) Store<W>(c + i * columns + j * W, sums[i][j]);
+  UNROLL for (int i = 0; i < M; ++i, c += columns) {
+    Hide(c);
+    if (L == kRowMajor) PrefetchAfter<V * W>(c);
+    if (Add) UNROLL for (int j = 0; j < V; ++j) sums[i][j] += Load<W>(c + at(j));
+    UNROLL for (int j = 0; j < V; ++j) Store<W>(c + at(j), sums[i][j]);
   }
 }
 
-// The columns past the last whole vector, in ever narrower vectors.
+// Up to LANES columns: in one vector, or else in two that overlap.
 template <Layout L, bool Add, int M, int W>
-INLINE void Remainder(const Operands& op, int64_t m, int64_t n) {
-  if (op.columns - n >= W) {
-    Tile<L, Add, M, 1, W>(op, m, n);
-    n += W;
+INLINE void Narrow(const Operands& op, int64_t m) {
+  if (op.columns == W) return Tile<L, Add, M, 1, W>(op, m, 0);
+  if constexpr (W > 1 && W < LANES) {
+    if (op.columns > W) return Tile<L, Add, M, 2, W>(op, m, 0);
   }
-  if constexpr (W > 1) Remainder<L, Add, M, W / 2>(op, m, n);
+  if constexpr (W > 1) Narrow<L, Add, M, W / 2>(op, m);
 }
 
-// All the columns from n on, in tiles of up to V vectors.
+constexpr int64_t Vectors(int64_t columns) { return (columns + LANES - 1) / LANES; }
+
+// All the columns from n on, in tiles of two to V vectors. With V = 2, they are an even number.
 template <Layout L, bool Add, int M, int V>
 INLINE void Columns(const Operands& op, int64_t m, int64_t n) {
-  // A last tile of one vector would starve the multipliers: leave two narrower ones instead.
-  for (int64_t left; (left = (op.columns - n) / LANES) >= V && (V < 3 || left != V + 1);) {
+  for (int64_t left; (left = Vectors(op.columns - n)) >= V && left != V + 1; n += V * LANES) {
     Tile<L, Add, M, V, LANES>(op, m, n);
-    n += V * LANES;
   }
-  if (n == op.columns) return;
-  if constexpr (V > 1) {
-    Columns<L, Add, M, V - 1>(op, m, n);
-  } else {
-    Remainder<L, Add, M, LANES / 2>(op, m, n);
+  if constexpr (V > 2) {
+    if (n < op.columns) Columns<L, Add, M, V - 1>(op, m, n);
   }
 }
 
@@ -132,15 +181,18 @@ void Rows(const Operands& operands, int64_t m, int64_t height, int64_t blocks) {
     if (height < M) return Rows<L, Add, M - 1>(operands, m, height, blocks);
   }
   const Operands op = operands;  // a copy, which no store to c can alias
-  for (; blocks > 0; --blocks, m += M) {
-    Columns<L, Add, M, Min(4, (REGISTERS - 1) / (M + 1))>(op, m, 0);
+  if (op.columns <= LANES) {
+    for (; blocks > 0; --blocks, m += M) Narrow<L, Add, M, LANES>(op, m);
+  } else if constexpr (constexpr int V = Min(4, (REGISTERS - 1) / (M + 1)); V > 1) {
+    for (; blocks > 0; --blocks, m += M) Columns<L, Add, M, V>(op, m, 0);
   }
 }
 
 template <Layout L, bool Add>
 INLINE void Multiply(const Operands& op, int64_t rows) {
   // The fewer vectors a row has, the more rows it takes to fill the registers.
-  const int64_t vectors = op.columns / LANES;
+  const bool single = op.columns <= LANES && !(op.columns & (op.columns - 1));
+  const int64_t vectors = single ? 1 : Max(2, Vectors(op.columns));
   const int64_t tallest = REGISTERS > 16 ? (vectors < 4 ? 8 : 6)
                                          : (vectors < 2                    ? 8
                                             : vectors == 2 || vectors == 4 ? 6
@@ -151,29 +203,6 @@ INLINE void Multiply(const Operands& op, int64_t rows) {
   const int64_t height = rows / blocks, taller = rows % blocks;
   if (taller) Rows<L, Add>(op, 0, height + 1, taller);
   Rows<L, Add>(op, taller * (height + 1), height, blocks - taller);
-}
-
-// c[m, n] (+)= a[m, :] . b[n, :], with the summed axis as the vector axis: for few columns.
-template <bool Add, int M = 4>
-void Dots(const float* a, int64_t rows, const float* b, int64_t columns, int64_t depth, float* c) {
-  for (; rows >= M; rows -= M, a += M * depth, c += M * columns) {
-    for (int64_t n = 0; n < columns; ++n) {
-      const float* column = b + n * depth;
-      Vector<LANES> sums[M] = {};
-      int64_t k = 0;
-      for (; k + LANES <= depth; k += LANES) {
-        UNROLL for (int i = 0; i < M; ++i) {
-          sums[i] += Load<LANES>(a + i * depth + k) * Load<LANES>(column + k);
-        }
-      }
-      UNROLL for (int i = 0; i < M; ++i) {
-        float sum = Sum<LANES>(sums[i]);
-        for (int64_t j = k; j < depth; ++j) sum += a[i * depth + j] * column[j];
-        c[i * columns + n] = Add ? c[i * columns + n] + sum : sum;
-      }
-    }
-  }
-  if constexpr (M > 1) Dots<Add, 1>(a, rows, b, columns, depth, c);
 }
 
 }  // namespace

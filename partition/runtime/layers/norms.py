@@ -1,6 +1,7 @@
 """The normalisations. Padding, of sites or of examples, counts in no statistic."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 import jax.numpy as jnp
@@ -81,11 +82,12 @@ def _local_contrast_norm(layer: LocalContrastNorm, share: Share, x: Array) -> Ar
     bell = jnp.asarray(reduce(np.multiply.outer, bells).reshape(-1, 1, 1), x.dtype)
     taps = tables["taps"]
     on_grid = jnp.where(taps >= 0, bell[None, :, 0, 0], 0).sum(1)[:, None, None]
+    kernel = replace(share.kernel, dtype="float32")  # the mean's rounding would swamp the contrast
 
     def smooth(values: Array) -> Array:
         # Features are averaged first, so that a halo site is one value.
-        buffer = fetch(share.kernel, link, tables, values.mean(1, keepdims=True))
-        total = local_product(share.kernel, taps, buffer, bell, jnp.zeros((len(taps), 1), x.dtype))
+        buffer = fetch(kernel, link, tables, values.mean(1, keepdims=True))
+        total = local_product(kernel, taps, buffer, bell, jnp.zeros((len(taps), 1), x.dtype))
         return total / jnp.where(on_grid > 0, on_grid, 1)
 
     centred = share.clear_padding(x - smooth(x))

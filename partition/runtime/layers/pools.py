@@ -1,25 +1,26 @@
 """The layers that sum up a window."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from partition.dsl import AvgPool, L2Pool, MaxPool
-from partition.kernels import max_pool, sum_pool
+from partition.kernels import Buffer, max_pool, sum_pool
 from partition.runtime.layers.share import Share, compute
 
 
 @compute.register
-def _max_pool(layer: MaxPool, share: Share, x: Array) -> Array:
+def _max_pool(layer: MaxPool, share: Share, x: Buffer) -> Array:
     return share.clear_padding(max_pool(share.kernel, share.reads["taps"], x))
 
 
 @compute.register
-def _avg_pool(layer: AvgPool, share: Share, x: Array) -> Array:
+def _avg_pool(layer: AvgPool, share: Share, x: Buffer) -> Array:
     taps = share.reads["taps"]
     return sum_pool(share.kernel, taps, x) / taps.shape[1]
 
 
 @compute.register
-def _l2_pool(layer: L2Pool, share: Share, x: Array) -> Array:
-    squares = sum_pool(share.kernel, share.reads["taps"], x * x)
+def _l2_pool(layer: L2Pool, share: Share, x: Buffer) -> Array:
+    squares = sum_pool(share.kernel, share.reads["taps"], jax.tree.map(jnp.square, x))
     return share.activate(lambda total: jnp.sqrt(layer.epsilon + total), squares)

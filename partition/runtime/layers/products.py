@@ -1,12 +1,22 @@
 """The layers that multiply by a kernel."""
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from partition.dsl import Conv, Dense, Local, LocalTranspose, Sparse
-from partition.kernels import Ragged, add_at, local_product, take, transposed_product
+from partition.kernels import (
+    Buffer,
+    Ragged,
+    add_at,
+    dense_product,
+    joined,
+    local_product,
+    take,
+    transposed_product,
+)
 from partition.planning.links import Route
 from partition.planning.placement import Split
 from partition.runtime.exchange import fetch, send_back
@@ -14,23 +24,27 @@ from partition.runtime.layers.share import Share, compute
 
 
 @compute.register
-def _local(layer: Local | Conv | Sparse, share: Share, x: Array) -> Array:
+def _local(layer: Local | Conv | Sparse, share: Share, x: Buffer) -> Array:
     place, kernel = share.place, share.weights["kernel"]
     shape = place.parts.size, layer.features
     bias = jnp.broadcast_to(share.weights.get("bias", jnp.float32(0)), shape)
     if isinstance(layer, Conv):
         kernel = kernel.reshape(-1, *kernel.shape[-2:])
     table = Ragged(**share.reads["graph"]) if isinstance(layer, Sparse) else share.reads["taps"]
+    product = partial(local_product, share.kernel, table, x, batch_first=place.links[0].in_place)
+    if place.rectifies:
+        # Padding reads nothing, so without a bias it is zero, and the ReLU stops its gradient.
+        return product(kernel, share.clear_padding(bias[:, :, None])[:, :, 0], rectify=True)
     if place.split is not Split.FEATURES:
-        return share.activate(layer.activation, local_product(share.kernel, table, x, kernel, bias))
+        return share.activate(layer.activation, product(kernel, bias))
 
     if isinstance(layer, Conv):
         by_group = jnp.moveaxis(kernel.reshape(*kernel.shape[:2], place.groups, -1), 2, 0)
         kernel = take(by_group, share.groups)
-    no_bias = jnp.zeros((place.work.size, kernel.shape[-1]), x.dtype)
-    units, tables = local_product(share.kernel, table, x, kernel, no_bias), share.tables["inner"]
+    no_bias = jnp.zeros((place.work.size, kernel.shape[-1]), bias.dtype)
+    units, tables = product(kernel, no_bias), share.tables["inner"]
     assert place.inner is not None
-    y = take(fetch(share.kernel, place.inner, tables, units), tables["taps"])
+    y = take(joined(fetch(share.kernel, place.inner, tables, units)), tables["taps"])
     return share.activate(layer.activation, lax.collapse(y, 1, 3) + bias[:, :, None])
 
 
@@ -49,6 +63,7 @@ def _transposed(layer: LocalTranspose, share: Share, x: Array) -> Array:
 @compute.register
 def _dense(layer: Dense, share: Share, x: Array) -> Array:
     kernel, bias = share.weights["kernel"], share.weights.get("bias")
+    product = partial(dense_product, share.kernel)
     if share.place.split is Split.INPUTS:
         if (groups := share.place.groups) > 1:
             by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
@@ -57,14 +72,14 @@ def _dense(layer: Dense, share: Share, x: Array) -> Array:
         elif share.place.work.padded:  # what the padding holds would give its weights a gradient
             x = jnp.where(share.tables["work"][:, None, None] >= 0, x, 0)
         rows = len(x) * x.shape[1]
-        sums = kernel.reshape(rows, layer.features).T @ x.reshape(rows, x.shape[2])
+        sums = product("if,ib->fb", kernel.reshape(rows, layer.features), lax.collapse(x, 0, 2))
         if bias is not None:  # each feature's is added once, by its owner
             spread = jnp.broadcast_to(bias[:, None], (len(bias), x.shape[2]))
             sums = add_at(sums, share.tables["sites"], spread)
         return share.activate(layer.activation, share.sum_parts(sums).T)
     inputs = math.prod(share.place.source.shape)
     if share.place.links[0].route is Route.WHOLE:
-        y = jnp.einsum("fi,bi->fb", kernel, x.reshape(len(x), inputs))
+        y = product("fi,bi->fb", kernel, x.reshape(len(x), inputs))
     else:
-        y = kernel @ x.reshape(inputs, x.shape[2])
+        y = product("fi,ib->fb", kernel, x.reshape(inputs, x.shape[2]))
     return share.activate(layer.activation, (y if bias is None else y + bias[:, None])[:, None])

@@ -11,7 +11,7 @@ from jax import Array, lax
 from partition.dsl.arguments import Nonlinearity
 from partition.dsl.nodes import Layer
 from partition.errors import UsageError
-from partition.kernels import Kernel
+from partition.kernels import Buffer, Kernel
 from partition.planning.placement import Placement
 from partition.runtime.devices import PART, REPLICA
 from partition.runtime.tables import Tables
@@ -76,7 +76,7 @@ class Share:
 
     def activate(self, activation: Nonlinearity, y: Array) -> Array:
         # Padding is cleared on both sides: the function or its derivative may be infinite at zero.
-        y = self.clear_padding(y)
+        y = self.clear_padding(y.astype(jnp.float32))
         if activation is None:
             return y
         result = (getattr(jax.nn, activation) if isinstance(activation, str) else activation)(y)
@@ -89,6 +89,6 @@ class Share:
 
 
 @singledispatch
-def compute(layer: Layer, share: Share, *inputs: Array) -> Array:
+def compute(layer: Layer, share: Share, *inputs: Buffer) -> Array:
     """The layer's result: in its `result_parts`, with zeros as padding, or else whole."""
     raise NotImplementedError(type(layer).__name__)

@@ -46,6 +46,8 @@ class Backend(Protocol):
     An actor takes the place of any earlier one of its number.
     """
 
+    crowd: int  # the replicas' processes or threads on one machine
+
     @property
     def home(self) -> Mesh | None:
         """For the caller's own network, if the default will not do."""

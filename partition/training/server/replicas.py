@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -53,17 +54,23 @@ class Replica:
     """At most one fetch and one push are under way, so that none pile up at a slow shard.
 
     One that spans processes has such an object in each. They must take the same steps, so they
-    decide nothing by what has arrived so far.
+    decide nothing by what has arrived so far. `crowd` is how many share a machine's cores.
     """
 
-    def __init__(self, job: Job, habits: Habits, shards: Sequence[Actor], mesh: Mesh) -> None:
+    def __init__(
+        self, job: Job, habits: Habits, shards: Sequence[Actor], crowd: int, mesh: Mesh
+    ) -> None:
         self._habits, self._spans = habits, spans_processes(mesh)
         self._batches = job.batches(job.plan.batch_size, shuffle=not habits.whole_batch)
         network = without_weights(job.plan, mesh)
-        objective, program = Objective(job, network), network._program
+        kernel = network._program.kernel.shared_by(crowd)
+        network._program = program = replace(network._program, kernel=kernel)
+        objective = Objective(job, network)
         self._tables, self._division = objective.tables, Division(program)
         self._leaves = job.leaves(network)
-        trained, running, _ = map(program.shardings, self._leaves)
+        shardings = trained, running, _ = Leaves._make(map(program.shardings, self._leaves))
+        # A lone CPU device computes on its shard's arrays as they are.
+        self._direct = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
         examples = len(job.examples) if habits.whole_batch else None
 
         def gradient(leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:
@@ -72,8 +79,10 @@ class Replica:
             squares = sum(jnp.vdot(x, x) for x in jax.tree.leaves((gradient, running)))
             return jnp.where(jnp.isfinite(squares), loss, jnp.nan), gradient, running
 
-        self._gradient = jax.jit(gradient, out_shardings=(None, trained, running))
-        self._compiled = False
+        self._gradient = jax.jit(
+            gradient, in_shardings=(shardings, None, None), out_shardings=(None, trained, running)
+        )
+        self._compiled, self._dtype = False, job.plan.dtype
         self._abandoned = -1
         self._age = 0  # the batches since a fetch began
         self._versions: list[int] = []
@@ -112,7 +121,7 @@ class Replica:
                 before = running = self._leaves.running
             leaves = self._leaves._replace(running=running)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
-            losses.append((float(loss) if math.isfinite(loss) else None, batch.real))
+            losses.append((value if math.isfinite(value := float(loss)) else None, batch.real))
             if losses[-1][0] is None:
                 continue
             if rate := self._habits.local_learning_rate:
@@ -153,8 +162,9 @@ class Replica:
     def _end_fetch(self) -> None:
         if self._fetching:
             with everywhere():
-                *groups, versions = zip(*_from_shards(self._fetching), strict=True)
-            trained, running, frozen = map(self._division.join, groups)
+                pieces, *groups, versions = zip(*_from_shards(self._fetching), strict=True)
+            trained = pieces[0] if self._direct else self._division.join(pieces)
+            running, frozen = map(self._division.join, groups)
             self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
             self._versions, self._fetching = list(versions), []
 
@@ -162,6 +172,8 @@ class Replica:
         self, receipt: Receipt, gradient: ByLayer | None, versions: Any, *running: ByLayer
     ) -> None:
         divide = self._division.divide
+        if gradient is not None and self._dtype != "float32":
+            gradient = _rounded(gradient, self._dtype)
         gradients = [None] * len(self._shards) if gradient is None else divide(gradient)
         count = sum(loss is not None for loss, _ in receipt.losses)
         shares = zip(self._shards, gradients, versions, *map(divide, running), strict=True)
@@ -187,6 +199,11 @@ def _from_shards(calls: list[Future[Any]]) -> list[Any]:
         raise ShardLostError(str(error)) from error
     except Exception as error:
         raise ShardError(f"a parameter shard failed. {type(error).__name__}: {error}") from error
+
+
+@jax.jit(static_argnums=1)
+def _rounded(gradient: ByLayer, dtype: str) -> ByLayer:
+    return jax.tree.map(lambda g: g.astype(dtype), gradient)
 
 
 @jax.jit

@@ -32,7 +32,7 @@ class Server:
         self.division = Division(self.network._program)
         self.shards = self._new_shards(range(job.plan.devices))
         shared = backend.share(replace(job, weights={}))
-        self._make_replica = partial(Replica, shared, habits, self.shards)
+        self._make_replica = partial(Replica, shared, habits, self.shards, backend.crowd)
         self.replicas = [backend.replica(number, self._make_replica) for number in range(replicas)]
 
     def renew(self, number: int) -> Actor:

@@ -25,7 +25,7 @@ class Threads:
     home = None
 
     def __init__(self, replicas: int, parts: int) -> None:
-        self._shape = replicas, parts
+        self._shape, self.crowd = (replicas, parts), replicas
         self._replicas: list[Threaded] = []
         self._shards: list[Threaded] = []
 

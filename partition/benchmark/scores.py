@@ -1,0 +1,108 @@
+"""What `partition bench` finds, as plain data."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax
+
+from partition.benchmark.cores import only_cores
+from partition.benchmark.limits import measure_limits, step_work
+from partition.benchmark.sizes import fitting_build
+from partition.benchmark.steps import time_steps
+from partition.data import open_data
+from partition.dsl import Model
+from partition.errors import UsageError
+from partition.kernels.choice import cores
+from partition.planning import Plan
+from partition.planning.planner import plan as make_plan
+from partition.runtime.devices import device_grid
+from partition.training import train
+from partition.training.run import Run
+
+
+class Wishes(NamedTuple):
+    devices: int  # the most
+    batch_size: int
+    dtype: str
+    seconds: float  # for each count of devices
+    data: str | None = None
+    accuracy: float | None = None  # at which training on the data stops
+    training: dict[str, Any] | None = None  # arguments of `train`
+
+
+def bench(
+    name: str, model: Model | None, wishes: Wishes, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Without a `model`, the zoo's of that name is sized to the machine."""
+    device, build = device_grid(1, wishes.devices)[0, 0], dict[str, Any]()
+    if model is None:
+        limits = measure_limits(wishes.devices, wishes.dtype)
+        model, build = fitting_build(name, wishes.batch_size, limits)
+    counts = [2**i for i in range((wishes.devices - 1).bit_length())] + [wishes.devices]
+    plans = [make_plan(model, n, wishes.batch_size, dtype=wishes.dtype) for n in counts]
+    # First, so that a mistake in the data is found before the wait.
+    learning = None if wishes.data is None else _learn(plans[-1], wishes)
+    rows = []
+    for plan in plans:
+        say(f"timing {name} on {plan.devices} of {wishes.devices} devices")
+        rows.append(_throughput(plan, wishes.seconds))
+    for row in rows:
+        row["speed_up"] = row["examples_per_second"] / rows[0]["examples_per_second"]
+    facts = {"model": name, "build": build, "parameters": model.num_parameters}
+    facts |= {"batch_size": wishes.batch_size, "dtype": wishes.dtype}
+    facts |= {"flops_per_example": step_work(plans[0]).flops / wishes.batch_size}
+    facts |= {
+        "platform": device.platform,
+        "device_kind": device.device_kind,
+        "jax": jax.__version__,
+    }
+    return facts | rows[-1] | {"scaling": rows, "training": learning}
+
+
+def _throughput(plan: Plan, seconds: float) -> dict[str, Any]:
+    on_cpu, work = jax.default_backend() == "cpu", step_work(plan)
+    with only_cores(plan.devices) if on_cpu else nullcontext():
+        used, before = cores() if on_cpu else None, measure_limits(plan.devices, plan.dtype)
+        step, kernel = time_steps(plan, seconds)
+        limits = before.or_higher(measure_limits(plan.devices, plan.dtype))
+    return {
+        "devices": plan.devices,
+        "cores": used,
+        "kernel": kernel,
+        "step_seconds": step,
+        "examples_per_second": plan.batch_size / step,
+        "flops_per_second": work.flops / step,
+        "peak_flops_per_second": limits.flops,
+        "peak_bytes_per_second": limits.bytes,
+        "share_of_limit": limits.seconds(work) / step,
+    }
+
+
+def _learn(plan: Plan, wishes: Wishes) -> dict[str, Any]:
+    """The regulated score is that of AIPerf: FLOP/s times -ln(error)."""
+    if not (tested := len(open_data(wishes.data, "--data").get("test", ()))):
+        raise UsageError(f"--data {wishes.data} has no test examples; add x_test and y_test")
+
+    def watch(run: Run) -> None:
+        if (reached := run.history[-1]["test_accuracy"]) is None:
+            raise UsageError(f"--data {wishes.data} gives no accuracy; give class numbers as y")
+        if wishes.accuracy is not None and reached >= wishes.accuracy:
+            run.stop()
+
+    with only_cores(plan.devices) if jax.default_backend() == "cpu" else nullcontext():
+        history = train(plan, wishes.data, on_epoch=watch, **wishes.training or {}).history
+    best, last = max(line["test_accuracy"] for line in history), history[-1]
+    target = best if wishes.accuracy is None else wishes.accuracy
+    times = (line["seconds"] for line in history if line["test_accuracy"] >= target)
+    flops = step_work(plan).flops / plan.batch_size * last["examples"] / last["seconds"]
+    return {
+        "epochs": len(history),
+        "seconds": last["seconds"],
+        "test_accuracy": best,
+        "target_accuracy": target,
+        "seconds_to_accuracy": next(times, None),
+        "flops_per_second": flops,
+        "regulated_score": -math.log(max(1 - best, 0.5 / tested)) * flops,
+    }

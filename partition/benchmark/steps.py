@@ -1,0 +1,47 @@
+"""Times whole training steps, with Adagrad, on random bytes."""
+
+import statistics
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from partition.data import Examples, Position
+from partition.planning import Plan
+from partition.training.capacity import check_capacity
+from partition.training.server import Threads
+from partition.training.sync import Sync
+from partition.verification.probe import probe_job
+
+_WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 1, 3, 5000
+
+
+class _OneBatch:
+    """The same examples whatever is asked for, so that a long run takes no more memory."""
+
+    def __init__(self, plan: Plan) -> None:
+        rng, size = np.random.default_rng(0), plan.batch_size
+        self._length = size * _MOST_STEPS
+        self._arrays = {
+            x.name: rng.integers(2, size=(size, *x.shape), dtype=np.uint8)
+            for x in plan._graph.inputs
+        }
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: array[: len(indices)] for name, array in self._arrays.items()}
+
+
+def time_steps(plan: Plan, seconds: float) -> tuple[float, str]:
+    """The median step of `Sync`, over about that long and after compiling, and the kernel."""
+    job = replace(probe_job(plan), examples=Examples(_OneBatch(plan), plan._graph, "", None))
+    check_capacity(plan, Sync(), job.optimizer, ())
+    trainer, ends = Sync()._start(job, Threads(1, plan.devices)), list[float]()
+
+    def enough() -> bool:
+        return len(ends) > _WARM_STEPS + _LEAST_STEPS and ends[-1] - ends[_WARM_STEPS] >= seconds
+
+    trainer.advance(Position(), None, lambda _: ends.append(time.perf_counter()), enough)
+    return statistics.median(np.diff(ends[_WARM_STEPS:])), trainer.network._program.kernel.name

@@ -1,0 +1,229 @@
+// The calls of the local product and its gradients.
+#include <algorithm>
+#include <vector>
+
+#include "handlers.h"
+#include "parallel.h"
+#include "product.h"
+#include "reaches.h"
+#include "strips.h"
+
+namespace partition {
+namespace {
+
+// Whether `starts` divides the first of `entries` entries, or fewer, into `rows` rows.
+bool Divides(const Indices<1>& starts, int64_t rows, int64_t entries) {
+  const int32_t* at = starts.typed_data();
+  return Is(starts, {rows + 1}) && at[0] == 0 && at[rows] <= entries &&
+         std::is_sorted(at, at + rows + 1);
+}
+
+template <typename Buffer>
+Shape ShapeOf(const Buffer& x, const Floats<3>& halo, const Floats<3>& y,
+              bool batch_first = false) {
+  auto axis = [&](int i) { return Axis(x, (i + batch_first) % 3); };
+  if (x.dimensions().size() != 3 || !Is(halo, {batch_first ? 0 : Axis(halo, 0), axis(1), axis(2)}))
+    return {0, 0, 0, 0, -1};  // a batch that y cannot have
+  return {Axis(y, 0), axis(0) + Axis(halo, 0), axis(1), Axis(y, 1), axis(2)};
+}
+
+double Work(const Shape& shape, int64_t connections) {
+  return (shape.batch + kMoveCost) * connections * shape.channels * shape.features;
+}
+
+// What the three products share: x and dx, w and dw, and y and dy have one shape each.
+class Call {
+ public:
+  Call(ffi::ThreadPool& pool, int32_t threads, int32_t build, bool batch_first,
+       const Entries& entries, const Indices<1>& starts, const ffi::AnyBuffer& x,
+       const Floats<3>& halo, const AnyFloats& w, const Floats<3>& y)
+      : shape(ShapeOf(x, halo, y, batch_first)),
+        split(shape.inputs - Axis(halo, 0)),
+        table(TableOf(entries, starts, w)),
+        product(ProductAt(build)),
+        valid(product && Axis(y, 2) == shape.batch && Fits(entries, starts, w) &&
+              (batch_first ? !table.starts && Strip::Reads(x.element_type())
+                           : x.element_type() == ffi::F32)),
+        workers(pool, threads, Work(shape, entries.element_count())),
+        x_(x),
+        halo_(halo.typed_data()),
+        batch_first_(batch_first),
+        stride_((kScratchSites * shape.features * shape.batch + 47) &
+                -16),  // so that no cache line is shared
+        scratch_(valid ? workers.count() * stride_ : 0) {}
+
+  float* Scratch(int64_t worker) { return Aligned(scratch_.data()) + worker * stride_; }
+
+  // Calls visit(inputs, some) for ranges that tile `sites`.
+  template <typename Visit>
+  void Read(Range sites, Visit visit) const {
+    if (batch_first_) return Strip(shape, *product).Read(x_, table, sites, visit);
+    visit(Inputs{{0, shape.inputs}, split, x_.typed_data<float>(), halo_}, sites);
+  }
+
+  const Shape shape;
+  const int64_t split;
+  const Table table;
+  const Product* const product;
+  const bool valid;
+  Workers workers;
+
+ private:
+  static Table TableOf(const Entries& entries, const Indices<1>& starts, const AnyFloats& w) {
+    if (entries.dimensions().size() != 2) {
+      return {entries.typed_data(), starts.typed_data(), 0, false};
+    }
+    return {entries.typed_data(), nullptr, Axis(entries, 1), w.dimensions().size() == 3};
+  }
+
+  bool Fits(const Entries& entries, const Indices<1>& starts, const AnyFloats& w) const {
+    const int64_t count = entries.element_count(), c = shape.channels, f = shape.features;
+    if (Is(entries, {count})) return Divides(starts, shape.sites, count) && Is(w, {count, c, f});
+    return Is(entries, {shape.sites, table.taps}) &&
+           (Is(w, {table.taps, c, f}) || Is(w, {shape.sites, table.taps, c, f}));
+  }
+
+  const ffi::AnyBuffer x_;
+  const float* const halo_;
+  const bool batch_first_;
+  const int64_t stride_;
+  std::vector<float> scratch_;
+};
+
+ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, bool batch_first,
+                   Entries entries, Indices<1> starts, bool rectify, ffi::AnyBuffer x,
+                   Floats<3> halo, AnyFloats w, Floats<2> bias, Result<3> y) {
+  Call call(pool, threads, build, batch_first, entries, starts, x, halo, w, *y);
+  if (!call.valid || !Is(bias, {call.shape.sites, call.shape.features})) return Mismatch();
+  if (call.shape.batch == 0) return ffi::Error::Success();
+  float* out = Output(y);
+  call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
+    call.Read(sites, [&](const Inputs& inputs, Range some) {
+      call.product->forward(call.shape, call.table, inputs, w.typed_data(), bias.typed_data(),
+                            rectify, out, some, call.Scratch(worker));
+    });
+  });
+  return ffi::Error::Success();
+}
+
+// Each task owns a range of dx, so there are no atomics, and the order of every sum is fixed.
+ffi::Error InputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, bool batch_first,
+                         Entries entries, Indices<1> starts, AnyFloats w, Floats<3> dy,
+                         ffi::Result<ffi::AnyBuffer> dx, Result<3> dhalo) {
+  Call call(pool, threads, build, batch_first, entries, starts, *dx, *dhalo, w, dy);
+  if (!call.valid || call.table.starts || dx->element_type() != ffi::F32) return Mismatch();
+  const Shape& shape = call.shape;
+  if (shape.batch == 0) return ffi::Error::Success();
+  const Reaches reaches(call.workers, call.table.entries, shape.sites, call.table.taps,
+                        shape.inputs);
+  float *out = Output(dx), *halo = Output(dhalo);
+  call.workers.For(shape.inputs, 32, [&](Range inputs, int64_t worker) {
+    auto fill = [&](Range some, float* to) {
+      call.product->input_gradient(shape, call.table, reaches.To(some), w.typed_data(),
+                                   dy.typed_data(), to, call.Scratch(worker));
+    };
+    if (batch_first) return Strip(shape, *call.product).Write(out, inputs, fill);
+    ForEachPiece(inputs, call.split, shape.channels * shape.batch, out, halo, fill);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error RaggedInputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build,
+                               Indices<1> starts, Indices<1> connections, Indices<1> targets,
+                               Floats<3> w, Floats<3> dy, Result<3> dx, Result<3> dhalo) {
+  const Shape shape = ShapeOf(*dx, *dhalo, dy);
+  const Readers readers{starts.typed_data(), connections.typed_data(), targets.typed_data(),
+                        Axis(connections, 0)};
+  const Product* product = ProductAt(build);
+  if (!product || !Divides(starts, shape.inputs, readers.count) || !Is(targets, {readers.count}) ||
+      !Is(w, {readers.count, shape.channels, shape.features}) || Axis(dy, 2) != shape.batch)
+    return Mismatch();
+  float *out = Output(dx), *halo = Output(dhalo);
+  Workers(pool, threads, Work(shape, readers.count) + dx->element_count())
+      .For(shape.inputs, 64, [&](Range inputs, int64_t) {
+        ForEachPiece(inputs, Axis(*dx, 0), shape.channels * shape.batch, out, halo,
+                     [&](Range some, float* to) {
+                       product->ragged_input_gradient(shape, readers, w.typed_data(),
+                                                      dy.typed_data(), to, some);
+                     });
+      });
+  return ffi::Error::Success();
+}
+
+ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, bool batch_first,
+                          Entries entries, Indices<1> starts, ffi::AnyBuffer x, Floats<3> halo,
+                          Floats<3> dy, ffi::Result<AnyFloats> dw, Result<2> dbias) {
+  Call call(pool, threads, build, batch_first, entries, starts, x, halo, *dw, dy);
+  const Shape& shape = call.shape;
+  if (!call.valid || !Is(*dbias, {shape.sites, shape.features})) return Mismatch();
+  float* out = Output(dw);
+  const int64_t size = dw->element_count();
+  auto compute = [&](float* to, Range sites, int64_t worker) {
+    call.Read(sites, [&](const Inputs& inputs, Range some) {
+      call.product->weight_gradient(shape, call.table, inputs, dy.typed_data(), to,
+                                    dbias->typed_data(), some, call.Scratch(worker));
+    });
+  };
+  if (!call.table.shared) {
+    call.workers.For(shape.sites, 64,
+                     [&](Range sites, int64_t worker) { compute(out, sites, worker); });
+    if (const int32_t* rows = call.table.starts) {  // the padding past the last row
+      std::fill(out + rows[shape.sites] * shape.channels * shape.features, out + size, 0.0f);
+    }
+    return ffi::Error::Success();
+  }
+  // Partial sums over ranges that the shapes alone fix, so that the thread count changes no bit.
+  constexpr int64_t kMostSums = 64, kLeastSites = 16, kMostFloats = 16 << 20;
+  const int64_t sums = std::clamp<int64_t>(
+      std::min(shape.sites / kLeastSites, kMostFloats / std::max<int64_t>(size, 1)), 1, kMostSums);
+  std::vector<float> partial(sums * size);
+  call.workers.For(sums, sums, [&](Range some, int64_t worker) {
+    for (int64_t i = some.begin; i < some.end; ++i) {
+      compute(partial.data() + i * size, {shape.sites * i / sums, shape.sites * (i + 1) / sums},
+              worker);
+    }
+  });
+  std::copy_n(partial.data(), size, out);
+  for (int64_t i = 1; i < sums; ++i) {
+    for (int64_t j = 0; j < size; ++j) out[j] += partial[i * size + j];
+  }
+  return ffi::Error::Success();
+}
+
+auto BindProduct() { return Bind().Attr<bool>("batch_first").Arg<Entries>().Arg<Indices<1>>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_forward, Forward,
+                              BindProduct()
+                                  .Attr<bool>("rectify")
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Floats<3>>()
+                                  .Arg<AnyFloats>()
+                                  .Arg<Floats<2>>()
+                                  .Ret<Floats<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    partition_input_gradient, InputGradient,
+    BindProduct().Arg<AnyFloats>().Arg<Floats<3>>().Ret<ffi::AnyBuffer>().Ret<Floats<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_ragged_input_gradient, RaggedInputGradient,
+                              Bind()
+                                  .Arg<Indices<1>>()
+                                  .Arg<Indices<1>>()
+                                  .Arg<Indices<1>>()
+                                  .Arg<Floats<3>>()
+                                  .Arg<Floats<3>>()
+                                  .Ret<Floats<3>>()
+                                  .Ret<Floats<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_weight_gradient, WeightGradient,
+                              BindProduct()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Floats<3>>()
+                                  .Arg<Floats<3>>()
+                                  .Ret<AnyFloats>()
+                                  .Ret<Floats<2>>());
+
+#pragma GCC visibility pop
+
+}  // namespace partition

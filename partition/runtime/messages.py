@@ -1,0 +1,48 @@
+"""The collectives that only move values, in the plan's precision. Sums are always float32.
+
+XLA widens a bfloat16 message on CPUs, so it travels as integers, which JAX cannot differentiate.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from partition.runtime.devices import PART
+
+Move = Callable[[Array], Array]
+
+
+def permute(x: Array, pairs: Sequence[tuple[int, int]], dtype: str) -> Array:
+    there = partial(lax.ppermute, axis_name=PART, perm=pairs)
+    if dtype == "float32":
+        return there(x)
+    back = partial(lax.ppermute, axis_name=PART, perm=[pair[::-1] for pair in pairs])
+    return _linear(partial(_halved, there), partial(_halved, back), x)
+
+
+def all_gather(x: Array, to: str, dtype: str) -> Array:
+    there = partial(lax.all_gather, axis_name=PART, tiled=True, to=to)
+    if dtype == "float32":
+        return there(x)
+    back = jax.linear_transpose(there, jax.typeof(x))
+    return _linear(partial(_halved, there), lambda dy: back(dy)[0], x)
+
+
+def _halved(move: Move, x: Array) -> Array:
+    bits = lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16)
+    return lax.bitcast_convert_type(move(bits), jnp.bfloat16).astype(x.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _linear(there: Move, back: Move, x: Array) -> Array:
+    return there(x)
+
+
+# The rules call `_linear` again, so that they too can be differentiated.
+_linear.defvjp(
+    lambda there, back, x: (_linear(there, back, x), None),
+    lambda there, back, _, dy: (_linear(back, there, dy),),
+)
