@@ -61,7 +61,7 @@ def network_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Peer:
 
 def in_turns(steps: Sequence[Step]) -> list[float]:
     """The seconds of each, such that all meet the same noise from the rest of the machine."""
-    return [*np.median([[*map(seconds, steps)] for _ in range(TURNS)], 0)]
+    return np.median([[*map(seconds, steps)] for _ in range(TURNS)], 0).tolist()
 
 
 def ranked(expected: list[Any], peers: Mapping[str, Peer]) -> dict[str, float]:
