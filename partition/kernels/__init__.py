@@ -4,7 +4,7 @@ A table `[sites, taps]` gives the input site under each tap of each output site,
 A `Ragged` table does so for a graph.
 """
 
-from partition.kernels.buffers import Buffer, Haloed, joined, pieces
+from partition.kernels.buffers import Buffer, Haloed, joined
 from partition.kernels.choice import Kernel, choose_kernel
 from partition.kernels.operations import (
     dense_product,
@@ -29,7 +29,6 @@ __all__ = [
     "joined",
     "local_product",
     "max_pool",
-    "pieces",
     "sum_pool",
     "take",
     "transpose",

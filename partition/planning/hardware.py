@@ -26,7 +26,7 @@ def _tpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str
 
 # Accelerators have their makers' peaks. Latencies, and the CPU's network, are round guesses.
 PRESETS: dict[str, dict[str, float]] = {
-    # One core of the machine in docs/performance.md, as scripts/calibrate.py measures it.
+    # One core of the Xeon in docs/performance.md, as scripts/calibrate.py measures it.
     "cpu": {
         "flops": 89e9,
         "memory": 12e9,

@@ -50,7 +50,7 @@ def send_back(link: Link, tables: Tables, buffer: Array) -> Array:
     sizes = [round.size for round in link.rounds]
     part, *outgoing = lax.split(buffer, [len(buffer) - sum(sizes), *sizes])
     incoming = [
-        permute(sums, [pair[::-1] for pair in round.pairs], "float32")
+        lax.ppermute(sums, PART, [pair[::-1] for pair in round.pairs])
         for sums, round in zip(outgoing, link.rounds, strict=True)
     ]
     return add_at(part, tables["send"], jnp.concatenate(incoming))

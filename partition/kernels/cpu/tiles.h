@@ -40,21 +40,15 @@ INLINE void Store(float* to, Vector<W> value) {
   *reinterpret_cast<typename Lanes<W>::InMemory*>(to) = value;
 }
 
-// Adds a vector's halves until it has `To` lanes.
-template <int To, int W>
-INLINE Vector<To> Fold(Vector<W> value) {
-  if constexpr (W == To) {
+template <int W>
+INLINE float Sum(Vector<W> value) {
+  if constexpr (W == 1) {
     return value;
   } else {
     float lanes[W];
     Store<W>(lanes, value);
-    return Fold<To, W / 2>(Load<W / 2>(lanes) + Load<W / 2>(lanes + W / 2));
+    return Sum<W / 2>(Load<W / 2>(lanes) + Load<W / 2>(lanes + W / 2));
   }
-}
-
-template <int W>
-INLINE float Sum(Vector<W> value) {
-  return Fold<1, W>(value);
 }
 
 constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
