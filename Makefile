@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 SIDE_BUILD = $(BIN)/pip install --quiet --no-deps --no-cache-dir --upgrade --target build/$@ .
 SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libpartition_cpu.so
 
-.PHONY: install demo test browser lint sanitize clang no-compiler benchmark
+.PHONY: install demo test browser lint sanitize clang no-compiler compile-cuda compile-tpu benchmark
 
 install: $(READY)
 
@@ -49,6 +49,22 @@ clang: $(READY)
 no-compiler: $(READY)
 	CXX=no-such-compiler $(SIDE_BUILD)
 	$(BIN)/python scripts/check_portable_install.py build/$@
+
+# Training steps compiled for accelerators that are not there. Each compiler is installed into a
+# folder of its own, and runs without a network. Of CUDA, compiling needs only the assembler.
+JAX = $$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
+SIDE_INSTALL = $(BIN)/pip install --quiet --upgrade --target build/$@
+COMPILE = PYTHONPATH=build/$@ TPU_SKIP_MDS_QUERY=1 unshare --net --map-root-user \
+	$(BIN)/pytest -q -m compiler tests/accelerators
+
+compile-cuda: $(READY)
+	$(SIDE_INSTALL) jax-cuda12-plugin==$(JAX) nvidia-cuda-nvcc-cu12
+	PARTITION_TEST_HARDWARE=h100 $(COMPILE) -n 2
+
+# libtpu allows one process at a time.
+compile-tpu: $(READY)
+	$(SIDE_INSTALL) "jax[tpu]==$(JAX)"
+	PARTITION_TEST_HARDWARE=tpu-v5e $(COMPILE)
 
 benchmark: $(READY)
 	$(BIN)/pip install --quiet torch pymetis

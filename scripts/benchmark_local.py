@@ -18,21 +18,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
-from flax import nnx
 from matplotlib.figure import Figure
+from shapes import OTHER_SHAPES, SHAPES, Shape, network, operands, work
 from timing import Step, in_turns, meets, network_step, ranked
+from torch_peer import torch_peers
 
 import partition as pt
 from partition.benchmark.limits import Work, measure_limits
 from partition.kernels import local_product
-
-
-class Shape(NamedTuple):
-    batch: int
-    input: tuple[int, ...]
-    features: int
-    window: int
-    stride: int = 1
 
 
 class Result(NamedTuple):
@@ -45,63 +38,10 @@ class Result(NamedTuple):
     work: Work
 
 
-SHAPES = {
-    "deepface": Shape(64, (63, 63, 16), 16, 9),
-    "cifar": Shape(128, (8, 8, 64), 64, 3),
-    "le": Shape(32, (96, 96, 3), 8, 18),
-    "small": Shape(128, (28, 28, 8), 16, 5),
-    "genome": Shape(64, (100_000, 4), 4, 16, 16),
-}
-# Layers of All-TNN and of DistBelief's image model, on smaller grids where PyTorch needs that.
-OTHER_SHAPES = {
-    "tnn_1": Shape(50, (150, 150, 3), 64, 7, 3),
-    "tnn_2": Shape(24, (24, 24, 64), 81, 3),
-    "image_1": Shape(24, (60, 60, 3), 36, 10),
-    "image_2": Shape(50, (24, 24, 36), 36, 10),
-    "odd": Shape(50, (28, 28, 7), 13, 5),
-    "serving": Shape(1, (40, 40, 16), 16, 9),
-}
-
-# The order of the axes in PyTorch's memory, for activations and for the kernel: batch, grid,
-# window, channels and features.
-LAYOUTS = [("bgc", "gwcf"), ("bgc", "gcwf"), ("bcg", "gcwf"), ("bcg", "gfcw"), ("gcb", "gwcf")]
-
-
-def torch_step(
-    shape: Shape, layout: tuple[str, str], arrays: list[np.ndarray]
-) -> Callable[[], list[np.ndarray]]:
-    rank = len(shape.input) - 1
-
-    def axes(order: str) -> str:
-        return order.replace("g", "xy"[:rank]).replace("w", "ij"[:rank])
-
-    orders = [layout[0], layout[1], "gf", layout[0].replace("c", "f")]
-    usual = ["bgc", "gwcf", "gf", "bgf"]
-    x, kernel, bias, dy = (
-        torch.einsum(f"{axes(a)}->{axes(b)}", torch.from_numpy(array)).contiguous()
-        for array, a, b in zip(arrays, usual, orders, strict=True)
-    )
-    leaves = [leaf.requires_grad_() for leaf in (x, kernel, bias)]
-    equation = axes(f"{orders[0]}w,{orders[1]}->bgf")
-
-    def step() -> list[np.ndarray]:
-        patches = x
-        for axis in range(rank):
-            patches = patches.unfold(orders[0].index("g") + axis, shape.window, shape.stride)
-        y = torch.einsum(equation, patches, kernel) + bias
-        gradients = torch.autograd.grad(y, leaves, torch.einsum(axes(f"{orders[3]}->bgf"), dy))
-        views = (
-            torch.einsum(axes(f"{b}->{a}"), g)
-            for g, a, b in zip(gradients, usual, orders, strict=False)
-        )
-        return [tensor.detach().numpy() for tensor in (y, *views)]
-
-    return step
-
-
 def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:
     """The three products alone: on batch-last arrays, and into the last step's results."""
-    weights = {name: variable.get_value() for name, variable in net.layers["a"].items()}
+    layouts = net._program.layouts["a"]
+    weights = {name: layouts[name].unfold(w.get_value()) for name, w in net.layers["a"].items()}
     table, kernel = net.tables["a"]["links"]["0"]["taps"].get_value(), net._program.kernel
 
     @jax.jit(donate_argnums=0, keep_unused=True)
@@ -116,23 +56,15 @@ def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:
 
 
 def compare(shape: Shape) -> Result:
-    layer = pt.Local(shape.features, shape.window, strides=shape.stride, padding="VALID", name="a")
-    plan = pt.plan(pt.sequential(shape.input, layer), 1, shape.batch)
-    net, portable = (pt.Network(plan, rngs=nnx.Rngs(0), kernel=name) for name in ("auto", "xla"))
-    weights, rng = net.get_weights()["a"], np.random.default_rng(0)
-    x = rng.standard_normal((shape.batch, *shape.input), np.float32)
-    dy = rng.standard_normal((shape.batch, *weights["bias"].shape), np.float32)
-
-    arrays = [x, weights["kernel"], weights["bias"], dy]
-    peers = {" ".join(layout): (torch_step(shape, layout, arrays), list) for layout in LAYOUTS}
+    net, portable = network(shape), network(shape, "xla")
+    x, _, _, dy = arrays = operands(shape, net)
+    peers = torch_peers(shape, arrays)
     (step, arrange), on_xla = network_step(net, x, dy), network_step(portable, x, dy)
     expected = arrange(step())
     ranked(expected, {"the portable kernel": on_xla})
     layout = next(iter(ranked(expected, peers)))
     times = in_turns([step, on_xla[0], kernel_step(net, x, dy), peers[layout][0]])
-    # Each of the three products reads two of these arrays, and writes the third.
-    work = Work(6 * arrays[1].size * shape.batch, 3 * (x.nbytes + dy.nbytes + arrays[1].nbytes))
-    return Result._make([*times, work])
+    return Result._make([*times, work(arrays)])
 
 
 def draw(results: dict[str, Result], path: str) -> None:

@@ -64,12 +64,15 @@ def in_turns(steps: Sequence[Step]) -> list[float]:
     return np.median([[*map(seconds, steps)] for _ in range(TURNS)], 0).tolist()
 
 
-def ranked(expected: list[Any], peers: Mapping[str, Peer]) -> dict[str, float]:
+def ranked(
+    expected: list[Any], peers: Mapping[str, Peer], tolerance: float = 1e-4
+) -> dict[str, float]:
     """A first time of each, from the fastest on. Their results are checked."""
     first = {}
     for name, (peer, arrange) in peers.items():
         for ours, theirs in zip(expected, arrange(peer()), strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max(), err_msg=name)
+            limit = tolerance * np.abs(theirs).max()
+            np.testing.assert_allclose(ours, theirs, atol=limit, err_msg=name)
         first[name] = seconds(peer)
     return dict(sorted(first.items(), key=lambda item: item[1]))
 

@@ -100,9 +100,10 @@ def output_and_gradients(net, x, dy):
 
     y, dw, dx = run(weights, tables, x, dy)
     # Padding that had a gradient would enter norms, and train.
-    for layer, masks in net._program.real_rows(dw["layers"]).items():
-        for name, real in masks.items():
-            assert not np.asarray(dw["layers"][layer][name][...])[~np.asarray(real)].any(), layer
+    for layer, own in net._program.real_rows(dw["layers"]).items():
+        for name, counts in own.items():
+            parts = np.split(np.asarray(dw["layers"][layer][name][...]), len(counts))
+            assert not any(part[n:].any() for part, n in zip(parts, counts, strict=True)), layer
     running = net.plan._graph.running
     gradients = nnx.merge(structure, dw, tables).get_weights()
     for layer, names in running.items():

@@ -1,6 +1,7 @@
 import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+# scripts/check_accelerator.py names another, for the tests that can run there.
+os.environ["JAX_PLATFORMS"] = os.environ.get("PARTITION_TEST_PLATFORMS", "cpu")
 
 import hypothesis
 import jax

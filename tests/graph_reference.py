@@ -179,3 +179,13 @@ def output_and_gradients(steps, shapes, weights, inputs, dy, training):
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
         arguments = jax.tree.map(lambda a: np.asarray(a, np.float64), (weights, inputs, dy))
         return jax.tree.map(np.asarray, run(*arguments))
+
+
+def assert_agrees(found, expected):
+    def check(path, found, expected):
+        # A bias before a normalisation has no gradient, so no scale is taken to be below 1.
+        tolerance = 1e-4 * np.abs(expected).max(initial=1)
+        np.testing.assert_allclose(found, expected, 0, tolerance, err_msg=str(path))
+        assert found.shape == expected.shape
+
+    jax.tree.map_with_path(check, found, expected)

@@ -134,9 +134,21 @@ class RandomGraph:
         layer = pt.Sparse(pick(self.rng, 1, 2, 8), sparse.coo_array(mask), **self._options())
         return self._put(layer, x, mask=mask)
 
-    def _l2_pool(self, x):
+    def _pool(self, kind, x, **options):
         size, strides, padding, _ = random_window(self.rng, self.shapes[x := self._grid(x)][:-1], 1)
-        return self._put(pt.L2Pool(size, strides=strides, padding=padding, epsilon=0.01), x)
+        return self._put(kind(size, strides=strides, padding=padding, **options), x)
+
+    def _l2_pool(self, x):
+        return self._pool(pt.L2Pool, x, epsilon=0.01)
+
+    def _max_pool(self, x):
+        return self._pool(pt.MaxPool, x)
+
+    def _avg_pool(self, x):
+        return self._pool(pt.AvgPool, x)
+
+    def _rescale(self, x):
+        return self._put(pt.Rescale(-0.7, 0.3), x)
 
     def _contrast(self, x):
         x = self._grid(x)
@@ -207,3 +219,10 @@ def random_graph(rng, kinds):
 def some_kinds(seed, share, shares):
     """Over the `shares`, each kind comes once."""
     return np.random.default_rng(seed).permutation(KINDS)[share::shares]
+
+
+def every_kind(share, shares):
+    """Over the `shares`, models that hold every class of layer."""
+    kinds = [*KINDS, "local", "dense", "max_pool", "avg_pool", "rescale"]
+    kinds = np.random.default_rng(0).permutation(kinds)[share::shares]
+    return RandomGraph(np.random.default_rng(share), ["local", *kinds])

@@ -58,6 +58,7 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, tmp_path):
 @pytest.mark.parametrize(
     "module",
     [
+        "partition.chips",
         "partition.dsl.edges",
         "partition.dsl.graph",
         "partition.planning.hardware",
@@ -118,3 +119,14 @@ def test_the_pathway_script(tmp_path):
 def test_a_run_on_a_private_ray_keeps_to_loopback(tmp_path):
     printed = python(tmp_path, ROOT / "scripts/check_loopback.py")
     assert "0 calls name another; 0 files are left" in printed
+
+
+def test_the_accelerators_benchmark_agrees_with_flax(tmp_path):
+    printed = python(tmp_path, ROOT / "scripts/benchmark_accelerator.py", "odd")
+    assert len(re.findall(r"^odd .*% .*Flax", printed, re.M)) == 2
+
+
+def test_the_accelerators_check_does_not_pass_without_one():
+    command = [sys.executable, ROOT / "scripts/check_accelerator.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 2 and "finds no accelerator" in done.stderr

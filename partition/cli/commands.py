@@ -83,14 +83,21 @@ def verify(
     dtype: Dtype = None,
     own: OwnModel = None,
 ) -> None:
-    """Check a plan's results against one device's, and its costs against the compiled step's."""
+    """Check a plan's results against one device's, and its costs against the compiled step's.
+
+    A GPU's or a TPU's step is compiled without one, if the extra "cuda" or "tpu" is installed.
+    """
     _import_jax()
     from partition.cli.models import find_plan
+    from partition.runtime.devices import MOST_CPU_DEVICES, keep_to_cpu
     from partition.verification import checks
 
-    pt.use_cpu_devices(whole_number("--devices", _or(devices, 1)))
+    # The user's file may start JAX, after which no CPU device can be added.
+    count = whole_number("--devices", _or(devices, 1))
+    keep_to_cpu(count if count <= MOST_CPU_DEVICES else 1)
     chosen = find_plan(model, own, devices, batch_size, hardware, dtype)
-    pt.use_cpu_devices(chosen.devices)
+    if chosen.hardware.name == "cpu" or chosen.devices <= MOST_CPU_DEVICES:
+        pt.use_cpu_devices(chosen.devices)
     failed = False
     for check in checks(chosen):
         verdict = {True: "ok", False: "FAILED", None: "not run"}[check.passed]

@@ -9,13 +9,11 @@ from typing import Any
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
+from partition.chips import CHIPS, Chip
 from partition.errors import check_name
 from partition.kernels import native
 from partition.kernels.native import Native
 from partition.kernels.portable import Portable
-
-_CACHE_SIZED = Portable(block_bytes=4 << 20)
-_ACCELERATOR_BLOCK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Kernel:
     cpu: Native | Portable
     name: str  # of the one that the mesh's own devices run
     dtype: str = "float32"  # in which values are kept. Accelerators also multiply in it
+    accelerator: Chip = CHIPS["tpu"]  # whose blocks fit any other, unless the mesh is of GPUs
 
     def shared_by(self, networks: int) -> "Kernel":
         """For one of that many that compute on this machine at once."""
@@ -36,9 +35,7 @@ class Kernel:
         return lax.platform_dependent(
             *operands,
             cpu=partial(getattr(self.cpu, call), **options),
-            default=partial(
-                getattr(Portable(_ACCELERATOR_BLOCK_BYTES, self.dtype), call), **options
-            ),
+            default=partial(getattr(Portable(self.accelerator, self.dtype), call), **options),
         )
 
 
@@ -46,17 +43,18 @@ def choose_kernel(name: str, mesh: Mesh | AbstractMesh, dtype: str = "float32") 
     """The kernel called `name`. CPU devices share the machine's cores, so each gets its share."""
     builds = {f"native-{build}": build for build in native.builds()}
     check_name("kernel", name, ["auto", "xla", *builds])
-    on_cpu = isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu"
+    platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else None
+    on_cpu, accelerator = platform == "cpu", CHIPS["gpu" if platform == "gpu" else "tpu"]
     if name == "auto":
         name = next(iter(builds), "xla")
         if on_cpu and not builds:
             _say_portable()
     if name == "xla":
-        return Kernel(_CACHE_SIZED, name, dtype)
+        return Kernel(Portable(CHIPS["cpu"]), name, dtype, accelerator)
     spans = isinstance(mesh, Mesh) and mesh.is_multi_process
     sharing = len(mesh.local_devices) if spans else mesh.size
     threads = max(1, cores() // sharing)
-    return Kernel(Native(builds[name], threads), name if on_cpu else "xla", dtype)
+    return Kernel(Native(builds[name], threads), name if on_cpu else "xla", dtype, accelerator)
 
 
 def cores() -> int:

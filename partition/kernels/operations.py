@@ -29,8 +29,9 @@ def local_product(
     A `w` of [taps, c, f] serves all sites. With a ragged table it is [connections, c, f].
     An x that is `batch_first` is [b, site, c], of any type. `rectify` applies a ReLU.
     """
+    table, x, w, bias = vary_alike(table, x, w, bias)
     x = x if batch_first else _as(kernel.dtype, x)
-    return _product(kernel, batch_first, rectify, *vary_alike(table, x, w, bias))
+    return _product(kernel, batch_first, rectify, table, x, w, bias)
 
 
 def transposed_product(kernel: Kernel, table: Array, x: Array, w: Array, outputs: int) -> Array:
@@ -45,12 +46,14 @@ def with_huge_pages(kernel: Kernel, x: Array) -> Array:
 
 def dense_product(kernel: Kernel, sums: str, w: Array, x: Array) -> Array:
     """The matrix product that `sums` spells, as for `einsum`."""
-    return _dense(kernel, sums, *vary_alike(w, x.astype(kernel.dtype)))
+    w, x = vary_alike(w, x)  # before x is rounded, so that its gradient is summed in float32
+    return _dense(kernel, sums, w, x.astype(kernel.dtype))
 
 
 def max_pool(kernel: Kernel, table: Array, x: Buffer) -> Array:
     """y[s] = the largest x[table[s, t]]. The first of equal taps gets the gradient."""
-    return _pool(kernel, True, _sizes(x), *vary_alike(table, _as(kernel.dtype, x)))
+    table, x = vary_alike(table, x)
+    return _pool(kernel, True, _sizes(x), table, _as(kernel.dtype, x))
 
 
 def sum_pool(kernel: Kernel, table: Array, x: Buffer) -> Array:

@@ -25,7 +25,7 @@ class Costs:
         self._batch, self._hardware = batch, hardware
         self._devices = next(iter(placements.values())).devices
         self.transfers = transfers(graph, placements, batch, dtype)
-        self.memory = memory(graph, placements, batch)
+        self.memory = memory(graph, placements, batch, hardware)
 
     @property
     def temporary_bytes(self) -> int:

@@ -91,6 +91,11 @@ class Hardware:
     def __repr__(self) -> str:
         return f"Hardware({str(self)!r})"
 
+    @property
+    def _platform(self) -> str:
+        """As JAX's devices name it."""
+        return "cpu" if self.name == "cpu" else "tpu" if self.name.startswith("tpu") else "gpu"
+
     def _share(self, devices: int) -> float:
         """How many devices' arithmetic and memory each one has, if only `devices` are in use."""
         return max(self.devices_per_host / devices, 1) if self.name == "cpu" else 1

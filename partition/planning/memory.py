@@ -5,9 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
+from partition.chips import CHIPS, Chip, padded
 from partition.dsl import AvgPool, L2Pool
 from partition.dsl.connectivity import Edges
 from partition.dsl.graph import Graph
+from partition.planning.blocks import Blocks, blocks
+from partition.planning.hardware import Hardware
 from partition.planning.links import Link, Route
 from partition.planning.placement import Placement, Split
 from partition.planning.traffic import VALUE_BYTES
@@ -45,20 +48,29 @@ def undivided_bytes(graph: Graph, batch: int) -> int:
     return input_bytes(graph, batch) + outputs * batch * VALUE_BYTES
 
 
-def result_values(place: Placement) -> int:
+def result_values(place: Placement, chip: Chip = CHIPS["cpu"]) -> int:
     """One device's, for one example."""
-    return (place.parts.size if place.result_parts else place.node.sites) * place.node.features
+    if not place.result_parts:
+        return place.node.sites * place.node.features
+    return place.parts.size * _features(place.node.features, chip)
 
 
-def buffer_values(link: Link) -> int:
-    return link.buffer_size * link.source.features
+def buffer_values(link: Link, chip: Chip = CHIPS["cpu"]) -> int:
+    whole = link.route is Route.WHOLE
+    features = link.source.features
+    return link.buffer_size * (features if whole else _features(features, chip))
 
 
-def halo_values(link: Link) -> int:
-    return sum(round.size for round in link.rounds) * link.source.features
+def _halo_values(link: Link, chip: Chip) -> int:
+    return sum(round.size for round in link.rounds) * _features(link.source.features, chip)
 
 
-def table_bytes(place: Placement) -> int:
+def _features(features: int, chip: Chip) -> int:
+    """Those of a site in `[site, feature, batch]`. An axis of one is no axis to the compiler."""
+    return features if features == 1 else padded(features, chip.tile[0])
+
+
+def _table_bytes(place: Placement, chip: Chip) -> int:
     if place.split is Split.NONE:
         return 0
     entries = place.parts.size + place.work.size * (place.split is not Split.OUTPUTS)
@@ -66,7 +78,7 @@ def table_bytes(place: Placement) -> int:
         if isinstance(link.connectivity, Edges):
             entries += 5 * place.connections.size + link.readers.size + link.buffer_size
         elif link.needs_taps:
-            entries += link.readers.size * int(link.selective.size)
+            entries += chip.values(link.readers.size, int(link.selective.size))
         if link.devices > 1 and link.route in (Route.TAKE, Route.GATHER):
             entries += link.buffer_size
         entries += sum(round.size for round in link.rounds)
@@ -77,6 +89,7 @@ def memory(
     graph: Graph,
     placements: Mapping[str, Placement],
     batch: int,
+    hardware: Hardware,
     slots: float = 1,
     frozen: Collection[str] = (),
     in_step: bool = True,
@@ -84,25 +97,31 @@ def memory(
     """At a step's fullest, with `slots` values of optimiser state for each weight not `frozen`.
 
     A replica `in_step` applies each gradient soon after it is made. Any other holds them all.
+    A GPU's compiler also holds, all through the step, those that are made in several blocks.
     """
-    places, size = placements.values(), batch * VALUE_BYTES
+    on_cpu, chip = hardware._platform == "cpu", CHIPS[hardware._platform]
+    places, size = placements.values(), padded(batch, chip.tile[1]) * VALUE_BYTES
     trained = {p.node.name: weight_bytes(p, True) * (p.node.name not in frozen) for p in places}
-    kept = list(accumulate(_kept_values(graph, placements)))
-    peak = (kept[-1] + _output_values(graph, placements)) * size
+    kept = list(accumulate(_kept_values(graph, placements, chip)))
+    looped = {p.node.name: Blocks() if on_cpu else blocks(p, batch, chip) for p in places}
+    uses = {name: 1 + (name in graph.tied) for name in trained}  # a tied kernel has two gradients
+    held = sum(trained[name] * uses[name] for name in trained if looped[name].several)
+    peak = held + (kept[-1] + _output_values(graph, placements)) * size
     gradients = made = largest = 0
     for place, values in zip(reversed([*places]), reversed(kept), strict=True):
-        own = trained[place.node.name]
-        uses = 1 + (place.node.name in graph.tied)
-        # A tied kernel has two gradients, and is copied for its update.
-        made, largest = made + own * uses, max(largest, own * (2 * uses - 1))
-        gradients = min(made, largest) if in_step else made
-        peak = max(peak, gradients + (values + _passing_values(graph, place)) * size)
+        name = place.node.name
+        own = 0 if looped[name].several else trained[name]
+        # A tied kernel is also copied for its update.
+        made, largest = made + own * uses[name], max(largest, own * (2 * uses[name] - 1))
+        gradients = held + (min(made, largest) if in_step else made)
+        passing = (values + _passing_values(graph, place, chip)) * size
+        peak = max(peak, gradients + passing + looped[name].values * VALUE_BYTES)
     return Memory(
         weights=sum(map(weight_bytes, places)),
         gradients=gradients,
         optimizer=int(slots * sum(trained.values())),
         activations=peak - gradients + input_bytes(graph, batch),
-        tables=sum(map(table_bytes, places)),
+        tables=sum(_table_bytes(place, chip) for place in places),
     )
 
 
@@ -113,7 +132,7 @@ def _is_copied(link: Link) -> bool:
     return joined or (link.route in (Route.TAKE, Route.GATHER) and not alone)
 
 
-def _kept_values(graph: Graph, placements: Mapping[str, Placement]) -> Iterator[int]:
+def _kept_values(graph: Graph, placements: Mapping[str, Placement], chip: Chip) -> Iterator[int]:
     """For each layer: the values of one example that wait for its backward pass."""
     held = {node.name for node in graph.inputs}
     for place in placements.values():
@@ -124,31 +143,31 @@ def _kept_values(graph: Graph, placements: Mapping[str, Placement]) -> Iterator[
             continue
         for link in place.links:
             if _is_copied(link):
-                values += buffer_values(link)
+                values += buffer_values(link, chip)
             elif link.source.name not in held:
-                values += buffer_values(link)
+                values += buffer_values(link, chip)
                 held.add(link.source.name)
             else:
-                values += halo_values(link)
+                values += _halo_values(link, chip)
         normalises = wiring.moments or wiring.running or wiring.surround
         if place.rectifies or isinstance(layer, L2Pool):  # its result, which its readers share
-            values += result_values(place)
+            values += result_values(place, chip)
             held.add(place.node.name)
         elif normalises or getattr(layer, "activation", None):
-            values += result_values(place)
+            values += result_values(place, chip)
         yield values
 
 
-def _passing_values(graph: Graph, place: Placement) -> int:
+def _passing_values(graph: Graph, place: Placement, chip: Chip) -> int:
     """Those that a layer holds only while it runs: the gradients of its result and its buffers."""
     if place.split is Split.NONE:
         return 0
-    values = result_values(place)
+    values = result_values(place, chip)
     for link in place.all_links:
         if link is place.inner or link.source.name in graph.learned:
-            values += buffer_values(link)
+            values += buffer_values(link, chip)
         elif link.route is Route.TAKE and (link.devices > 1 or link.source not in graph.inputs):
-            values = max(values, buffer_values(link))  # taken first, and then transposed
+            values = max(values, buffer_values(link, chip))  # taken first, and then transposed
     return values
 
 

@@ -14,7 +14,7 @@ from partition.dsl import Custom
 from partition.dsl.connectivity import Edges, Everything, Window
 from partition.errors import UsageError
 from partition.kernels import take
-from partition.kernels.portable import Block, for_blocks
+from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.varying import vary_like
 from partition.planning.placement import Placement, Split
 from partition.runtime.tables import Tables
@@ -48,11 +48,11 @@ def _weight(place: Placement, tables: Tables, key: Array, name: str, layout: Lay
     numbers = tables[layout.table]
 
     def without_padding(numbers: Array, rows: Array) -> Array:
-        rows = jnp.where(numbers[:, None] >= 0, rows.reshape(len(numbers), -1), 0)
-        return rows.reshape(len(numbers), *layout.row)
+        return jnp.where(numbers[:, None] >= 0, rows.reshape(len(numbers), -1), 0)
 
     if isinstance(init, float):
-        return without_padding(numbers, jnp.full(layout.part_shape, init, jnp.float32))
+        filled = jnp.full(layout.part_shape, init, jnp.float32)
+        return without_padding(numbers, filled).reshape(layout.leaf_shape)
     if isinstance(place.node.connectivity, Everything):
         draw = _dense(place, key)
     else:
@@ -61,7 +61,7 @@ def _weight(place: Placement, tables: Tables, key: Array, name: str, layout: Lay
     def body(block: Block, leaf: Array) -> Array:
         return block.put(leaf, without_padding(block.of(numbers), draw(block, block.of(numbers))))
 
-    empty = vary_like(jnp.zeros(layout.part_shape, jnp.float32), numbers)
+    empty = vary_like(jnp.zeros(layout.leaf_shape, jnp.float32), numbers)
     drawn = math.prod(layout.row) * layout.groups
     return for_blocks(len(numbers), _BLOCK_WEIGHTS // drawn, body, empty)
 

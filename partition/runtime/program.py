@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from partition.dsl.inputs import Weights
 from partition.kernels import Kernel
 from partition.kernels.varying import vary_like
 from partition.planning import Plan
@@ -63,11 +64,11 @@ class Program:
     def specs(self, weights: Any) -> Any:
         return jax.tree.map(lambda sharding: sharding.spec, self.shardings(weights))
 
-    def real_rows(self, weights: ByLayer) -> ByLayer:
-        """For those of `weights` that are padded: which of their rows are not padding."""
+    def real_rows(self, weights: ByLayer) -> Weights:
+        """For those of `weights` that are padded: each device's rows before its padding."""
         return {
             layer: {
-                name: layout.real(self.mesh)
+                name: layout.real
                 for name, layout in self.layouts[layer].items()
                 if name in own and isinstance(layout, Rows) and layout.parts.padded
             }
@@ -187,6 +188,10 @@ class Program:
                 learned = {k: w for k, w in own.items() if k not in graph.running.get(name, ())}
                 sources[0], learned = read_before_update(sources[0], learned)
                 own = own | learned
+            layouts = self.layouts.get(name, {})
+            if tied:
+                layouts = layouts | {"kernel": self.layouts[tied]["kernel"]}
+            own = {k: layouts[k].unfold(w) for k, w in own.items()}
             share = Share(self.kernel, place, tables[name], own, batch, key, name in measuring)
             with jax.named_scope(name):
                 with jax.named_scope("fetch"):

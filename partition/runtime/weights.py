@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh
 
+from partition.chips import folded
 from partition.dsl.connectivity import Everything, Window
 from partition.kernels import add_at
 from partition.planning.parts import Parts
@@ -29,13 +30,17 @@ class Shared:
     def gather(self, leaf: Array) -> np.ndarray:
         return to_parts(leaf)[0].copy()
 
+    def unfold(self, leaf: Array) -> Array:
+        return leaf
+
     def view(self, tables: Tables, leaf: Array) -> Array:
         return leaf
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A weight as one row for each unit of `parts`. A device holds its rows, padded with zeros."""
+    """A weight as one row for each unit of `parts`. A device holds its rows, padded with zeros,
+    in their `folded` shape."""
 
     shape: tuple[int, ...]  # as users see it
     parts: Parts
@@ -54,6 +59,16 @@ class Rows:
     def part_shape(self) -> tuple[int, ...]:
         return (self.parts.size, *self.row)
 
+    @property
+    def leaf_shape(self) -> tuple[int, ...]:
+        """On one device."""
+        return folded(self.part_shape)
+
+    @property
+    def real(self) -> np.ndarray:
+        """For each device: how much of its leaf's first axis comes before the padding."""
+        return (self.parts.counts * (self.leaf_shape[0] // self.parts.size)).astype(np.int32)
+
     def scatter(self, mesh: Mesh | AbstractMesh, weight: np.ndarray) -> Array:
         rows = self._rows(weight)
 
@@ -61,35 +76,35 @@ class Rows:
             units = self.parts.sites(device)
             padded = np.zeros(self.part_shape, np.float32)
             padded[: len(units)] = rows[divmod(units, self.sites)]
-            return padded
+            return padded.reshape(self.leaf_shape)
 
-        return from_parts(mesh, self.part_shape, part)
+        return from_parts(mesh, self.leaf_shape, part)
 
     def gather(self, leaf: Array) -> np.ndarray:
         weight = np.empty(self.shape, np.float32)
         rows = self._rows(weight)
         for device, part in enumerate(every_part(leaf)):
             units = self.parts.sites(device)
-            rows[divmod(units, self.sites)] = part[: len(units)]
+            rows[divmod(units, self.sites)] = part.reshape(self.part_shape)[: len(units)]
         return weight
 
-    def view(self, tables: Tables, part: Array) -> Array:
+    def unfold(self, leaf: Array) -> Array:
+        """One device's rows."""
+        return leaf.reshape(self.part_shape)
+
+    def view(self, tables: Tables, leaf: Array) -> Array:
         """`gather`, on every device of a program."""
-        count, rows = len(self.parts.owners), part
+        count, rows = len(self.parts.owners), self.unfold(leaf)
         if len(self.parts.counts) > 1:
             numbers, parts = (
                 lax.all_gather(x, PART, tiled=True, to="invarying")
-                for x in (tables[self.table], part)
+                for x in (tables[self.table], rows)
             )
-            rows = add_at(jnp.zeros((max(count, 1), *self.row), part.dtype), numbers, parts)
+            rows = add_at(jnp.zeros((max(count, 1), *self.row), leaf.dtype), numbers, parts)
         if self.transposed:
             return rows.T
         rows = rows[:count].reshape(self.groups, self.sites, *self.row)
         return jnp.moveaxis(rows, 0, 1 + self.grouped).reshape(self.shape)
-
-    def real(self, mesh: Mesh | AbstractMesh) -> Array:
-        slots = np.arange(self.parts.size)
-        return from_parts(mesh, slots.shape, lambda device: slots < self.parts.counts[device])
 
     def _rows(self, weight: np.ndarray) -> np.ndarray:
         """A view, as [group, site, *row]."""

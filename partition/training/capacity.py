@@ -46,7 +46,7 @@ def check_capacity(
 
     def needed(plan: Plan) -> int:
         graph, places = plan._graph, plan._placements
-        return sum(memory(graph, places, plan.batch_size, slots, frozen, in_step))
+        return sum(memory(graph, places, plan.batch_size, plan.hardware, slots, frozen, in_step))
 
     def refuse(limit: str, each: int | None) -> UsageError:
         """`each` is the memory of the devices to suggest, or None for the plan's hardware."""

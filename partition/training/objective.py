@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from partition.data import Batch
+from partition.dsl.inputs import Weights
 from partition.errors import UsageError
 from partition.kernels import with_huge_pages
 from partition.runtime import Network
@@ -77,14 +78,15 @@ def apply_gradient(
     weights: ByLayer,
     state: Any,
     gradient: ByLayer,
-    real: ByLayer,
+    real: Weights,
 ) -> tuple[ByLayer, Any]:
-    """Rows that are not `real` stay zero, whatever the optimiser makes of a zero gradient."""
+    """Rows past each part's `real` ones stay zero, whatever an optimiser does without gradient."""
     gradient = jax.tree.map(lambda g: g.astype(jnp.float32), gradient)  # a push may be bfloat16
     updates, state = optimizer.update(gradient, state, weights)
     weights = optax.apply_updates(weights, updates)
-    for layer, masks in real.items():
-        for name, rows in masks.items():
+    for layer, own in real.items():
+        for name, counts in own.items():
             weight = weights[layer][name]
+            rows = jnp.arange(len(weight) // len(counts))[None] < counts[:, None]
             weights[layer][name] = jnp.where(rows.reshape(-1, *[1] * (weight.ndim - 1)), weight, 0)
     return weights, state

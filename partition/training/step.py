@@ -21,7 +21,7 @@ class Step:
         objective, optimizer = Objective(job, network, all_reduce), job.optimizer
         assert optimizer is not None
         program, leaves = network._program, job.leaves(network)
-        self.fixed = leaves.frozen, objective.tables, program.real_rows(leaves.trained)
+        self.fixed, real = (leaves.frozen, objective.tables), program.real_rows(leaves.trained)
         trained, running, _ = map(program.shardings, leaves)
         whole = along(program.mesh, None)
 
@@ -30,7 +30,7 @@ class Step:
             return leaves.trained[found[0]][found[1]].sharding if found else whole
 
         def step(weights: ByLayer, state: Any, running: ByLayer, fixed: Any, batch: Batch) -> Any:
-            frozen, tables, real = fixed
+            frozen, tables = fixed
             given = Leaves(weights, running, frozen)
             loss, gradient, running = objective.gradient(given, tables, batch)
             return loss, *apply_gradient(optimizer, weights, state, gradient, real), running

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
 
 from partition.data import Batch
 from partition.planning import Plan
-from partition.runtime.network import without_weights
+from partition.runtime import Network
 from partition.training.step import Step
 from partition.verification.probe import probe_job
 
@@ -19,16 +21,21 @@ _COLLECTIVE = re.compile(
 _SHAPE = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 
-def compile_step(plan: Plan) -> Any:
-    """The step of `Sync`, with Adagrad."""
-    job, network = probe_job(plan), without_weights(plan)
+def trace_step(plan: Plan, mesh: Mesh | None = None) -> Any:
+    """The step of `Sync`, with Adagrad. The mesh's devices need not be there."""
+    job = probe_job(plan)
+    network = nnx.eval_shape(lambda: Network(plan, rngs=nnx.Rngs(0), mesh=mesh))
     step, (weights, running, _) = Step(job, network), job.leaves(network)
     size = plan.batch_size
     x: Any = {
         x.name: jax.ShapeDtypeStruct((size, *x.shape), np.float32) for x in plan._graph.inputs
     }
     state = step.start.eval_shape(weights)
-    return step.run.lower(weights, state, running, step.fixed, Batch(x, size, 0)).compile()
+    return step.run.trace(weights, state, running, step.fixed, Batch(x, size, 0))
+
+
+def compile_step(plan: Plan, mesh: Mesh | None = None) -> Any:
+    return trace_step(plan, mesh).lower().compile()
 
 
 def sent_bytes(compiled: Any, devices: int) -> int:
@@ -37,10 +44,10 @@ def sent_bytes(compiled: Any, devices: int) -> int:
     for result, kind, started, rest in _COLLECTIVE.findall(compiled.as_text()):
         sizes = [
             int(bits) // 8 * math.prod(int(n) for n in shape.split(",") if n)
-            for bits, shape in _SHAPE.findall(result)
+            for bits, shape in _SHAPE.findall(result.replace("u32[]", ""))  # a TPU's handles
         ]
-        # The start of an asynchronous one, other than a sum, lists its operand before its result.
-        size = sizes[1] if started and kind != "all-reduce" else sum(sizes)
+        # The start of an asynchronous one, other than a sum, lists its operands before its results.
+        size = sum(sizes[len(sizes) // 2 :] if started and kind != "all-reduce" else sizes)
         pairs = re.search(r"source_target_pairs=\{(.*?\})\}", rest)
         total += size * (pairs[1].count("{") if pairs else devices)
     return total
@@ -51,3 +58,8 @@ def memory_bytes(compiled: Any) -> int:
     used = compiled.memory_analysis()
     fresh = used.output_size_in_bytes - used.alias_size_in_bytes
     return used.argument_size_in_bytes + used.temp_size_in_bytes + fresh
+
+
+def trained_bytes(compiled: Any) -> int:
+    """Of one device's trained weights. The step updates them and Adagrad's sums where they lie."""
+    return compiled.memory_analysis().alias_size_in_bytes // 2

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from rich.filesize import decimal
 
 from partition.planning import Plan
+from partition.runtime.devices import MOST_CPU_DEVICES
 from partition.training.capacity import device_memory
 from partition.verification.agreement import bytes_to_compare, differences
-from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
+from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
+from partition.verification.targets import absent_mesh
 
 # Rounding can tip a ReLU or a maximum the other way, which changes gradients more than outputs.
 _TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (2e-2, 2e-1)}
-_MEMORY_TOLERANCE = 0.2
-_SLIGHT_BYTES = 1_000_000
+# A prediction may be off by a share, or by some bytes. A GPU's libraries keep a few MB.
+_CPU_MEMORY, _ACCELERATOR_MEMORY = (0.2, 1_000_000), (0.25, 10_000_000)
+_MOST_PADDING, _SLIGHT_PADDING = 1.3, 1_000_000
 
 
 class Check(NamedTuple):
@@ -24,19 +28,62 @@ class Check(NamedTuple):
 
 
 def checks(plan: Plan) -> Iterator[Check]:
-    summary, compiled = plan.summary(), compile_step(plan)
-    planned, found = summary["sent_bytes"], sent_bytes(compiled, plan.devices)
-    yield Check("bytes", planned == found, f"{planned:,} planned, {found:,} compiled")
-    planned, found = max(summary["memory_bytes"]), memory_bytes(compiled)
-    close = abs(planned - found) <= max(_MEMORY_TOLERANCE * found, _SLIGHT_BYTES)
+    if plan.hardware.name == "cpu":
+        compiled = compile_step(plan)
+        yield _bytes(plan, compiled)
+        yield _memory(plan, compiled, *_CPU_MEMORY)
+    else:
+        yield from _for_accelerators(plan)
+    yield from _results(plan)
+
+
+def _for_accelerators(plan: Plan) -> Iterator[Check]:
+    target = f"{plan.devices:,} × {plan.hardware.name}"
+    if (mesh := absent_mesh(plan)) is None:
+        extra = "tpu" if plan.hardware._platform == "tpu" else "cuda"
+        yield Check("compile", None, f"for {target}, install partition with its extra [{extra}]")
+        if plan.devices <= MOST_CPU_DEVICES:
+            yield _bytes(plan, compile_step(plan), " for CPUs")
+        yield Check("memory", None, f"{decimal(sum(plan._costs.memory))} predicted")
+        return
+    try:
+        compiled = compile_step(plan, mesh)
+    except jax.errors.JaxRuntimeError as error:  # as for a step that a TPU has no room for
+        yield Check("compile", False, f"for {target}: {str(error).splitlines()[0]}")
+        return
+    used, room = memory_bytes(compiled), plan._costs.capacity()
+    yield Check("compile", used <= room, f"for {target}, in {decimal(used)} of {decimal(room)}")
+    yield _bytes(plan, compiled)
+    yield _memory(plan, compiled, *_ACCELERATOR_MEMORY)
+    unpadded, found = plan._costs.memory.optimizer, trained_bytes(compiled)
+    tight = found <= max(_MOST_PADDING * unpadded, unpadded + _SLIGHT_PADDING)
+    yield Check("weights", tight, f"{decimal(unpadded)} without tiles, {decimal(found)} compiled")
+
+
+def _bytes(plan: Plan, compiled: Any, note: str = "") -> Check:
+    planned, found = plan.summary()["sent_bytes"], sent_bytes(compiled, plan.devices)
+    return Check("bytes", planned == found, f"{planned:,} planned, {found:,} compiled{note}")
+
+
+def _memory(plan: Plan, compiled: Any, share: float, slight: int) -> Check:
+    planned, found = sum(plan._costs.memory), memory_bytes(compiled)
     finding = (
         f"{decimal(planned)} predicted, {decimal(found)} compiled ({planned / found - 1:+.0%})"
     )
-    yield Check("memory", close, finding)
+    return Check("memory", abs(planned - found) <= max(share * found, slight), finding)
 
-    if (needed := bytes_to_compare(plan)) > device_memory():
-        reason = f"it takes {decimal(needed)}, and there are {decimal(device_memory())}"
-        yield Check("outputs", None, f"{reason}; verify a smaller build of the model too")
+
+def _results(plan: Plan) -> Iterator[Check]:
+    reason = None
+    if plan.devices > MOST_CPU_DEVICES:
+        reason = f"there are at most {MOST_CPU_DEVICES} CPU devices; verify on fewer too"
+    elif (needed := bytes_to_compare(plan)) > (room := device_memory()):
+        reason = (
+            f"it takes {decimal(needed)}, and there are {decimal(room)}; verify a smaller build of "
+            "the model too"
+        )
+    if reason:
+        yield Check("outputs", None, reason)
         yield Check("gradients", None, "likewise")
         return
     outputs, gradients = differences(plan)

@@ -10,6 +10,7 @@ from cases import KERNELS, assert_close, pick
 from jax.sharding import Mesh
 
 from partition import kernels
+from partition.chips import Chip
 from partition.kernels import native
 from partition.kernels.choice import Kernel
 from partition.kernels.native import Native
@@ -20,7 +21,8 @@ pytestmark = pytest.mark.parametrize("name", KERNELS)
 
 def kernel(name, threads=3, block_bytes=5000):
     """More threads and smaller blocks than usual, so that work is divided at small sizes."""
-    cpu = Portable(block_bytes) if name == "xla" else Native(name.removeprefix("native-"), threads)
+    portable = Portable(Chip(block_bytes))
+    cpu = portable if name == "xla" else Native(name.removeprefix("native-"), threads)
     return Kernel(cpu, name)
 
 

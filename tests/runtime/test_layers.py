@@ -1,7 +1,6 @@
 """Every kind of layer, among others and with random owners, against its formula in float64."""
 
 import graph_reference
-import jax
 import numpy as np
 import pytest
 from cases import KERNELS, network, output_and_gradients, pick, random_weights
@@ -22,11 +21,4 @@ def test_outputs_and_gradients(share, devices):
     kernel = KERNELS[(devices + share) % len(KERNELS)]
     net = network(graph.plan(devices, batch), weights, kernel=kernel)
     net.train() if training else net.eval()
-
-    def check(path, found, expected):
-        # A bias before a normalisation has no gradient, so no scale is taken to be below 1.
-        tolerance = 1e-4 * np.abs(expected).max(initial=1)
-        np.testing.assert_allclose(found, expected, 0, tolerance, err_msg=str(path))
-        assert found.shape == expected.shape
-
-    jax.tree.map_with_path(check, output_and_gradients(net, x, dy), expected)
+    graph_reference.assert_agrees(output_and_gradients(net, x, dy), expected)

@@ -16,8 +16,9 @@ MODEL = pt.sequential((24, 24, 8), *[pt.Local(8, 5, activation="relu")] * 3, pt.
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_weights_are_updated_where_they_lie(devices):
-    step, kernel = compile_step(pt.plan(MODEL, devices, 4)), f"f32[{576 // devices},25,8,8]"
-    makers = re.findall(rf"= {re.escape(kernel)}\S* ([\w-]+)\(", step.as_text())
+    step, size = compile_step(pt.plan(MODEL, devices, 4)), 576 // devices * 25 * 8 * 8
+    made = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", step.as_text())
+    makers = [maker for shape, maker in made if np.int64(shape.split(",")).prod() == size]
     assert "fusion" in makers
     assert "copy" not in makers
     assert step.memory_analysis().alias_size_in_bytes >= 8 * MODEL.num_parameters // devices

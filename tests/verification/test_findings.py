@@ -1,12 +1,13 @@
 """Every check passes on a sound plan, and fails when what it checks is broken."""
 
+import jax
 import pytest
 from partition.models import all_tnn, fashion
 
 import partition as pt
 from partition.planning import costs
 from partition.runtime import exchange
-from partition.verification import checks, findings
+from partition.verification import checks, findings, targets
 
 
 def verdicts(plan):
@@ -51,3 +52,45 @@ def test_a_halo_whose_gradient_is_lost(monkeypatch):
 def test_a_model_too_large_to_run_is_still_compiled(monkeypatch):
     monkeypatch.setattr(findings, "device_memory", lambda: 1000)
     assert verdicts(chain(14)) == SOUND | {"outputs": None, "gradients": None}
+
+
+def for_tpus(devices):
+    return pt.plan(pt.sequential((600, 2), *[pt.Local(2, 3)] * 2), devices, 4, hardware="tpu-v5e")
+
+
+def test_without_an_accelerators_compiler_its_checks_are_not_run(monkeypatch):
+    monkeypatch.setattr(targets, "find_spec", lambda _: None)
+    assert verdicts(for_tpus(2)) == SOUND | {"compile": None, "memory": None}
+    assert "[tpu]" in next(checks(for_tpus(2))).finding
+    assert set(verdicts(for_tpus(257)).values()) == {None}
+
+
+def test_a_step_that_the_compiler_refuses(monkeypatch):
+    def refuse(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room\nand much more")
+
+    monkeypatch.setattr(findings, "absent_mesh", lambda _: "a mesh")
+    monkeypatch.setattr(findings, "compile_step", refuse)
+    found = next(checks(for_tpus(2)))
+    assert found == ("compile", False, "for 2 × tpu-v5e: RESOURCE_EXHAUSTED: no room")
+
+
+@pytest.mark.parametrize(
+    ("hardware", "devices", "name"),
+    [
+        ("tpu-v5e", 1, "v5e:2x2"),
+        ("tpu-v5e", 8, "v5e:2x4"),
+        ("tpu-v5e", 100, "v5e:8x16"),
+        ("tpu-v4", 3, "v4:2x2x1"),
+        ("tpu-v4", 8, "v4:2x2x2"),
+        ("tpu-v5p", 32, "v5:2x4x4"),
+        ("tpu-v5p", 1024, "v5:8x8x16"),
+    ],
+)
+def test_the_slice_that_holds_a_plan(hardware, devices, name):
+    assert targets._slice(pt.Hardware(hardware), devices)["topology_name"] == name
+
+
+def test_more_chips_than_a_slice_has():
+    with pytest.raises(ValueError, match=r"devices is 257.*at most 256 chips"):
+        targets._slice(pt.Hardware("tpu-v5e"), 257)

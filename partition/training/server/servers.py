@@ -76,11 +76,13 @@ class Server:
 
     def _new_shards(self, parts: Iterable[int]) -> list[Actor]:
         trained, holdings = self._job.leaves(self.network).trained, self._holdings()
-        real = self.division.divide(self.network._program.real_rows(trained))
-        return [
-            self._backend.shard(part, partial(self._make_shard, holdings[part], real[part]))
-            for part in parts
-        ]
+        real = self.network._program.real_rows(trained)
+
+        def shard(part: int) -> Actor:
+            own = jax.tree.map(lambda counts: counts[part, None], real)
+            return self._backend.shard(part, partial(self._make_shard, holdings[part], own))
+
+        return [*map(shard, parts)]
 
     def _holdings(self) -> list[Holding]:
         groups = map(self.division.divide, self._job.leaves(self.network))

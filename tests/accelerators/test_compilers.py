@@ -1,0 +1,67 @@
+"""Training steps through XLA's own compiler for a GPU or a TPU. See `make compile-cuda`."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+from graphs import every_kind
+
+import partition as pt
+from partition.planning.planner import changed
+from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
+from partition.verification.targets import absent_mesh
+
+pytestmark = pytest.mark.compiler
+HARDWARE = os.environ.get("PARTITION_TEST_HARDWARE")
+
+
+def compiled(plan):
+    mesh = absent_mesh(plan)
+    assert mesh is not None, "the compiler is not installed"
+    assert mesh.devices.flat[0].platform == plan.hardware._platform != "cpu"
+    return compile_step(plan, mesh)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("share", range(3))
+def test_every_kind_of_layer(share, dtype):
+    plan = changed(every_kind(share, 3).plan(4, 8, 0.3), 4, 8, pt.Hardware(HARDWARE), dtype)
+    assert sent_bytes(compiled(plan), 4) == plan.summary()["sent_bytes"]
+
+
+@pytest.mark.parametrize(("name", "devices"), [("deepface", 8), ("distbelief_image", 128)])
+def test_the_papers_models(name, devices):
+    zoo = import_module(f"partition.models.{name}")
+    plan = pt.plan(zoo.model, devices, zoo.training["batch_size"], hardware=HARDWARE)
+    step, summary = compiled(plan), plan.summary()
+    assert sent_bytes(step, devices) == summary["sent_bytes"]
+    assert "collective-permute" in step.as_text()
+    # Only the logits are gathered, with their padding.
+    logits = (zoo.model.output_shape[0] + devices) * plan.batch_size
+    for result in re.findall(r"= (.*) all-gather(?:-start)?\(", step.as_text()):
+        shapes = re.findall(r"\[([\d,]+)\]", result)
+        assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= logits
+    assert 1 <= trained_bytes(step) * devices / (4 * zoo.model.num_parameters) <= 1.3
+    assert summary["memory_bytes"][0] == pytest.approx(memory_bytes(step), rel=0.25)
+
+
+def test_patches_are_not_kept_for_the_backward_pass():
+    """Each layer is a single block, so there is no loop that would hide its patches."""
+    model = pt.sequential((16, 16, 8), *[pt.Local(8, 7, activation="relu")] * 12)
+    step = compiled(pt.plan(model, 1, 128, hardware=HARDWARE))
+    patches = 256 * 49 * 8 * 128 * 4
+    assert step.memory_analysis().temp_size_in_bytes < 6 * patches
+
+
+@pytest.mark.parametrize(("figures", "verdict"), [("", "ok"), (",memory=1e5", "FAILED")])
+def test_verify(figures, verdict):
+    line = f"-m partition verify digits --devices 3 --hardware {HARDWARE}{figures}"
+    done = subprocess.run([sys.executable, *line.split()], capture_output=True, timeout=600)
+    rows = [row.split()[:2] for row in done.stdout.decode().splitlines()]
+    others = ["bytes", "memory", "weights", "outputs", "gradients"]
+    assert rows == [["compile", verdict], *([name, "ok"] for name in others)], done.stderr
+    assert done.returncode == (verdict != "ok")
