@@ -1,6 +1,9 @@
 """A plan's predictions beside the compiled step's bytes and memory, and beside its measured time.
 
-Times are predicted with figures that are measured first, as by calibrate.py.
+    python scripts/benchmark_costs.py compiled [HARDWARE] | timed
+
+An accelerator's compiler must be installed. Times are predicted with figures that are measured
+first, as by calibrate.py.
 """
 
 import sys
@@ -10,7 +13,9 @@ from typing import Any
 from calibrate import calibrate, least_seconds, probes
 
 import partition as pt
+from partition.runtime.devices import keep_to_cpu
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
+from partition.verification.targets import absent_mesh
 
 # With the arguments that make a model small enough to run in 8 GB.
 ZOO: dict[str, dict[str, Any]] = {
@@ -31,22 +36,25 @@ def planned(name: str, devices: int, hardware: Any = None, **smaller: Any) -> pt
     return pt.plan(model, devices, module.training["batch_size"], hardware=hardware)
 
 
-def compiled() -> bool:
-    counts, equal, worst = (1, 2, 8, 64), True, 0.0
-    pt.use_cpu_devices(max(counts))
+def compiled(hardware: str = "cpu") -> bool:
+    on_cpu, equal, worst = hardware == "cpu", True, 0.0
+    counts, target = ((1, 2, 8, 64), 0.2) if on_cpu else ((1, 8), 0.25)
+    keep_to_cpu(max(counts))
     print(f"predicted over compiled memory, on {counts} devices")
     for name in ZOO:
         print(f"{name:18}", end="")
         for devices in counts:
-            plan = planned(name, devices)
-            summary, step = plan.summary(), compile_step(plan)
+            plan = planned(name, devices, hardware)
+            if (mesh := absent_mesh(plan)) is None and not on_cpu:
+                sys.exit(f"no compiler for {hardware} is installed; see docs/accelerators.md")
+            summary, step = plan.summary(), compile_step(plan, mesh)
             equal &= summary["sent_bytes"] == sent_bytes(step, devices)
             ratio = max(summary["memory_bytes"]) / memory_bytes(step)
             worst = max(worst, abs(ratio - 1))
             print(f"{ratio:6.2f}", end="", flush=True)
         print()
-    print(f"at most {worst:.0%} off (target 20%); all bytes equal the compiled ones: {equal}")
-    return equal and worst <= 0.2
+    print(f"at most {worst:.0%} off (target {target:.0%}); all bytes are as compiled: {equal}")
+    return equal and worst <= target
 
 
 def timed() -> bool:
@@ -69,7 +77,9 @@ def timed() -> bool:
 
 
 if __name__ == "__main__":
-    parts = {"compiled": compiled, "timed": timed}
-    if len(sys.argv) != 2 or sys.argv[1] not in parts:
-        sys.exit(f"usage: {sys.argv[0]} compiled|timed")
-    sys.exit(not parts[sys.argv[1]]())
+    match sys.argv[1:]:
+        case ["compiled", *hardware] if len(hardware) <= 1:
+            sys.exit(not compiled(*hardware))
+        case ["timed"]:
+            sys.exit(not timed())
+    sys.exit(f"usage: {sys.argv[0]} compiled [HARDWARE] | timed")

@@ -28,7 +28,7 @@ def add_at(x: Array, index: Array, values: Array) -> Array:
 
 @dataclass(frozen=True)
 class Portable:
-    """A window's products are one matrix product for each site, which no compiler must transpose.
+    """A window's products are plain matrix products: one for each site, or one for a shared kernel.
 
     Weights are sliced in their `folded` shape. The compiler cancels that against the caller's
     unfolding, so that only a block is ever laid out with short last axes.
@@ -69,6 +69,21 @@ class Portable:
 
         return self._connections(w.shape, x.shape[2], body, y)
 
+    def _times(self, w: Array, summed: str) -> Callable[[Block, Array], Array]:
+        """Multiplies [site, row, batch] by the sites' matrices [k, f], summing over one axis."""
+        matrix, other = (w.shape[-3] * w.shape[-2], w.shape[-1]), "kf".replace(summed, "")
+        kept = w.reshape(folded(w.shape))
+
+        def unshared(block: Block, x: Array) -> Array:
+            own = block.of(kept).reshape(block.size, *matrix)
+            return self._einsum(f"skf,s{summed}b->s{other}b", own, x)
+
+        def shared(block: Block, x: Array) -> Array:
+            y = self._einsum(f"kf,{summed}n->{other}n", w.reshape(matrix), _side_by_side(x))
+            return y.reshape(len(y), block.size, x.shape[2]).swapaxes(0, 1)
+
+        return shared if w.ndim == 3 else unshared
+
     def forward(
         self, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
     ) -> Array:
@@ -78,10 +93,10 @@ class Portable:
         if isinstance(table, Ragged):
             y += bias[:, :, None]
             return finish(self._send(w, x, table.sources, table.targets, y, "ecf,ecb->efb"))
-        patches, weights = _patches(x, batch_first), _weights(w)
+        patches, times = _patches(x, batch_first), self._times(w, "k")
 
         def body(block: Block, y: Array) -> Array:
-            product = self._einsum("skf,skb->sfb", weights(block), patches(block.of(table)))
+            product = times(block, patches(block.of(table)))
             return block.put(y, finish(product + block.of(bias)[:, :, None]))
 
         return self._blocks(table, channels, max(batch, features), body, y)
@@ -95,11 +110,10 @@ class Portable:
             return divided(
                 self._send(w, dy, table.targets, table.sources, dx, "ecf,efb->ecb"), inputs
             )
-        weights = _weights(w)
+        times = self._times(w, "f")
 
         def body(block: Block, dx: Array) -> Array:
-            taps = block.once(table)
-            shares = self._einsum("skf,sfb->skb", weights(block), block.of(dy))
+            taps, shares = block.once(table), times(block, block.of(dy))
             return add_at(dx, taps, shares.reshape(*taps.shape, channels, batch))
 
         dx = self._blocks(table, channels, max(batch, features), body, dx)
@@ -118,12 +132,14 @@ class Portable:
                 return block.put(dw, self._einsum("ecb,efb->ecf", *ends))
 
             return self._connections(shape, batch, ragged, dw).reshape(shape), dy.sum(2)
-        patches, shared = _patches(x, batch_first), len(shape) == 3
+        patches = _patches(x, batch_first)
 
         def body(block: Block, dw: Array) -> Array:
-            taps = block.once(table) if shared else block.of(table)
-            products = self._einsum("skb,sfb->skf", patches(taps), block.of(dy))
-            return dw + products.sum(0).reshape(dw.shape) if shared else block.put(dw, products)
+            if len(shape) == 3:
+                factors = map(_side_by_side, (patches(block.once(table)), block.of(dy)))
+                return dw + self._einsum("kn,fn->kf", *factors).reshape(dw.shape)
+            products = self._einsum("skb,sfb->skf", patches(block.of(table)), block.of(dy))
+            return block.put(dw, products)
 
         dw = self._blocks(table, channels, max(batch, features), body, dw)
         return dw.reshape(shape), dy.sum(2)
@@ -175,10 +191,6 @@ def _patches(x: Array, batch_first: bool) -> Callable[[Array], Array]:
     return lambda taps: lax.collapse(gather(x, taps), 1, 3)
 
 
-def _weights(w: Array) -> Callable[[Block], Array]:
-    """From a block to [site, tap × channel, feature]. All sites may share one kernel."""
-    matrix = w.shape[-3] * w.shape[-2], w.shape[-1]
-    if w.ndim == 3:
-        return lambda block: lax.broadcast(w.reshape(matrix), [block.size])
-    kept = w.reshape(folded(w.shape))
-    return lambda block: block.of(kept).reshape(block.size, *matrix)
+def _side_by_side(x: Array) -> Array:
+    """From [site, row, batch] to [row, site × batch]. XLA fuses this with a gather."""
+    return lax.collapse(x.swapaxes(0, 1), 1, 3)

@@ -25,6 +25,6 @@ def blocks(place: Placement, batch: int, chip: Chip) -> Blocks:
         return Blocks()
     count, taps = link.readers.size, int(link.selective.size)
     size = chip.block(count, taps, channels, max(batch, features))
-    sliced = size < count or isinstance(node.layer, Conv)
+    sliced = size < count and not isinstance(node.layer, Conv)
     each = chip.values(taps, channels, batch) + sliced * chip.values(taps, channels, features)
     return Blocks(size * each, size < count)
