@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 SIDE_BUILD = $(BIN)/pip install --quiet --no-deps --no-cache-dir --upgrade --target build/$@ .
 SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libpartition_cpu.so
 
-.PHONY: install demo test browser lint sanitize clang no-compiler compile-cuda compile-tpu benchmark
+.PHONY: install demo test browser lint sanitize clang no-compiler installs compile-cuda compile-tpu benchmark
 
 install: $(READY)
 
@@ -48,7 +48,16 @@ clang: $(READY)
 
 no-compiler: $(READY)
 	CXX=no-such-compiler $(SIDE_BUILD)
-	$(BIN)/python scripts/check_portable_install.py build/$@
+	$(BIN)/python scripts/check_install.py build/$@ xla
+
+# A wheel, the sdist that it is made from, and the last commit by its git URL.
+installs: $(READY)
+	rm -rf build/$@
+	$(BIN)/python -m build --outdir build/$@/dist
+	set -e; for source in build/$@/dist/* git+file://$(CURDIR); do \
+		rm -rf build/$@/site; \
+		$(BIN)/pip install --quiet --no-deps --no-cache-dir --target build/$@/site $$source; \
+		$(BIN)/python scripts/check_install.py build/$@/site native; done
 
 # Training steps compiled for accelerators that are not there. Each compiler is installed into a
 # folder of its own, and runs without a network. Of CUDA, compiling needs only the assembler.

@@ -39,6 +39,33 @@ app = typer.Typer(
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        _import_jax()
+        print(import_module("partition.cli.about").versions())
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        Option(
+            "--version",
+            callback=_show_version,
+            help="Show the versions, devices and kernel in use.",
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def models() -> None:
+    """List the zoo."""
+    print(import_module("partition.cli.about").zoo())
+
+
 @app.command()
 def plan(
     model: ModelName,

@@ -3,6 +3,7 @@
 from partition.data.batches import Batch, Batches, Position
 from partition.data.examples import Examples
 from partition.data.labels import Labels
-from partition.data.sources import open_data, read_array
+from partition.data.npy import read_array
+from partition.data.sources import open_data
 
 __all__ = ["Batch", "Batches", "Examples", "Labels", "Position", "open_data", "read_array"]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from partition.data.arrays import Arrays, is_stored
 from partition.data.labels import Labels
-from partition.data.sources import Arrays, Source
+from partition.data.sources import Source
 from partition.dsl.graph import Graph
 from partition.dsl.inputs import conform, for_device
 from partition.errors import UsageError
@@ -25,10 +26,11 @@ class Examples:
         self._source, self._graph, self._place, self._labels = source, graph, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")
-        arrays = source.arrays if isinstance(source, Arrays) else {}
-        arrays = arrays and self._shaped(arrays)  # so that a message has the user's own shape
+        given = source.arrays if isinstance(source, Arrays) else {}
+        # So that a message has the user's own shape.
+        arrays = given and self._shaped({name: _outline(x) for name, x in given.items()})
         first = self[np.arange(1)]
-        if arrays and not any(isinstance(array, np.memmap) for array in arrays.values()):
+        if given and not any(isinstance(x, np.memmap) or is_stored(x) for x in given.values()):
             size = math.ceil(_CHECKED_AT_ONCE / sum(array.size for array in first.values()))
             for _ in self.in_order(size):
                 pass
@@ -72,6 +74,9 @@ class Examples:
     def _shaped(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Checks the arrays' names and shapes. It copies nothing."""
         shaped, inputs = dict(arrays), self._graph.inputs
+        for name in {"X", "Y"} & set(arrays) - {node.name for node in inputs}:
+            if name.lower() not in arrays:
+                shaped[name.lower()] = shaped.pop(name)
         # A lone input is "x" in the data, whatever the model calls it.
         if len(inputs) == 1 and inputs[0].name not in shaped and "x" in shaped:
             shaped[inputs[0].name] = shaped["x"]
@@ -100,3 +105,10 @@ class Examples:
                 f"{self._place}: {name!r} has the value {array[where]} in example "
                 f"{indices[where[0]]}; {fix}"
             )
+
+
+def _outline(array: Any) -> np.ndarray:
+    """A stored array is read if it is as small as labels, and otherwise gives only its shape."""
+    if not is_stored(array) or array.size == array.shape[0]:
+        return np.asanyarray(array)
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -13,7 +13,7 @@ Kind = Literal["classes", "probabilities", "values"]
 @dataclass(frozen=True)
 class Labels:
     """Labels for an output of `shape`: a class number for its last axis, or a number for each of
-    its values. Class numbers also serve as probabilities, one against all."""
+    its values. Class numbers may be one-hot, and also serve as probabilities, one against all."""
 
     kind: Kind
     shape: tuple[int, ...]
@@ -25,9 +25,11 @@ class Labels:
             return y.reshape(*y.shape[:1], *self.shape)
         if self.kind != "values" and given in (grid, (*grid, 1)):
             return y.reshape(*y.shape[:1], *grid)
+        if self.kind == "classes" and given == self.shape:
+            return y
         wanted, fix = self.shape, "give a number for each of the model's outputs"
         if self.kind == "classes":
-            wanted, fix = grid, "give class numbers (y.argmax(-1), if it is one-hot)"
+            wanted, fix = grid, f"give class numbers, or one-hot rows of {self.shape[-1]}"
         raise UsageError(
             f"{place}: 'y' has shape {y.shape}, but labels need the shape "
             f"{(*y.shape[:1], *wanted)}; {fix}"
@@ -39,11 +41,16 @@ class Labels:
             count = self.shape[-1]
             fix = f"the model has {count} outputs, so labels are the whole numbers 0 to {count - 1}"
             return (y >= 0) & (y < count) & (y == np.round(y)), fix
+        if self.kind == "classes":
+            good = ((y == 0) | (y == 1)) & (y.sum(-1, keepdims=True) == 1)
+            return good, "a one-hot row has one 1 among zeros; for other targets, use another loss"
         if self.kind == "probabilities":
             return (y >= 0) & (y <= 1), "binary labels are 0 and 1, or probabilities between them"
         return np.isfinite(y), "replace or drop it"
 
     def converted(self, y: np.ndarray) -> np.ndarray:
+        if self.kind == "classes" and not self._numbered(y):
+            y = y.argmax(-1)
         return y.astype(np.int32 if self._numbered(y) else np.float32)
 
     def _numbered(self, y: np.ndarray) -> bool:

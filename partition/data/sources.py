@@ -1,15 +1,18 @@
 """Turns whatever the user gives as data into sources of training and test examples."""
 
-import mmap
 import os
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from partition.data.arrays import Arrays, is_stored, require_here
 from partition.data.idx import find_idx, read_idx
+from partition.data.npy import read_archive, read_array
 from partition.errors import MissingError, UsageError
 from partition.formats import reading
 
@@ -21,54 +24,8 @@ class Source(Protocol):
         """The examples at `indices`, which ascend, as arrays by name."""
 
 
-class Arrays:
-    """A source made of arrays, each with one row for each example.
-
-    What came from a file is sent to another process as the file's name, and is read there.
-    """
-
-    def __init__(self, arrays: Mapping[str, Any], place: str) -> None:
-        self.arrays = {name: np.asanyarray(array) for name, array in arrays.items()}
-        self.place = place
-        self.origin: tuple[Path, str] | None = None  # a path, and which half of its data this is
-        lengths = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
-        if len(set(lengths.values())) != 1 or None in lengths.values():
-            raise UsageError(
-                f"{place} has arrays of the lengths {lengths}; each needs one row for each example"
-            )
-
-    def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())))
-
-    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: array[indices] for name, array in self.arrays.items()}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.origin:
-            return _reopen, (*self.origin, len(self))
-        mapped = {name: file for name, array in self.arrays.items() if (file := _mapping(array))}
-        held = {name: array for name, array in self.arrays.items() if name not in mapped}
-        return _map_again, (held, mapped, self.place)
-
-
-def _mapping(array: np.ndarray) -> tuple[Any, ...] | None:
-    """How to map it again, if it is a whole mapping of a named file, and no view of one."""
-    if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) and array.mode != "c":
-        order = "C" if array.flags.c_contiguous else "F"
-        how = array.filename, array.dtype, "r", array.offset, array.shape, order
-        return how if array.filename else None
-    return None
-
-
-def _map_again(held: dict[str, Any], mapped: dict[str, Any], place: str) -> Arrays:
-    for name, how in mapped.items():
-        _require_here(Path(how[0]))
-        held[name] = np.memmap(*how)
-    return Arrays(held, place)
-
-
 def _reopen(path: Path, half: str, length: int) -> Source:
-    _require_here(path)
+    require_here(path)
     source: Any = open_data(path, "data").get(half, ())
     if len(source) != length:
         raise UsageError(
@@ -78,14 +35,6 @@ def _reopen(path: Path, half: str, length: int) -> Source:
     return source
 
 
-def _require_here(path: Path) -> None:
-    if not path.exists():
-        raise MissingError(
-            f"the data {str(path)!r} does not exist on {socket.gethostname()}; replicas read their "
-            "own data, so put it at that path on every node, or give arrays"
-        )
-
-
 def open_data(data: Any, place: str) -> dict[str, Source]:
     """The sources in `data`: "train", "test" or both. What has no such division is "train"."""
     if isinstance(data, str) and data in _BUILT_IN:
@@ -93,7 +42,7 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
     if isinstance(data, str | os.PathLike):
         halves = _divide(_read(Path(data)), str(data))
         for half, source in halves.items():
-            source.origin = Path(data).absolute(), half
+            source.reopen = partial(_reopen, Path(data).absolute(), half, len(source))
         return {**halves}
     if isinstance(data, tuple | list) and len(data) == 2:
         if isinstance(data[0], tuple):
@@ -112,10 +61,11 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
         if both := x.keys() & y.keys():
             raise UsageError(f"{place} has {min(both)!r} in both x and y; rename one of them")
         data = x | y
-    elif isinstance(data, np.ndarray):
+    elif isinstance(data, np.ndarray) or is_stored(data):
         data = {"x": data}
     if isinstance(data, Mapping):
-        return {**_divide(data, place)} if "x_train" in data else {"train": Arrays(data, place)}
+        divided = "x_train" in data or "X_train" in data
+        return {**_divide(data, place)} if divided else {"train": Arrays(data, place)}
     if isinstance(data, tuple | list) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
     ):
@@ -126,22 +76,15 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
     return {"train": data}
 
 
-def read_array(path: Path) -> np.ndarray:
-    """An `.npy` file, mapped into memory."""
-    if path.suffix not in ("", ".npy") or path.is_dir():
-        raise UsageError(f"{path} is not an .npy file; save the examples as one array with np.save")
-    with reading(path, "an .npy file of numbers"):
-        return np.lib.format.open_memmap(path, mode="r")
-
-
 def _read(path: Path) -> Mapping[str, Any]:
-    kinds = "an .npz file, a folder of IDX or .npy files, or the name 'digits'"
+    kinds = "an .npz or .h5 file, a folder of IDX or .npy files, or the name 'digits'"
     if not path.exists():
         raise MissingError(f"the data {str(path)!r} does not exist; give {kinds}")
+    if path.suffix.lower() in (".h5", ".hdf5") and not path.is_dir():
+        with reading(path, "an HDF5 file"):
+            return import_module("h5py").File(path, "r")  # open for as long as its arrays are kept
     if not path.is_dir():
-        with reading(path, "an .npz file of numbers"), path.open("rb") as file:
-            archive = np.lib.npyio.NpzFile(file)
-            return {name: archive[name] if _half(name) else None for name in archive}
+        return read_archive(path, _half)
     if files := find_idx(path):
         return {name: read_idx(file) for name, file in files.items()}
     if files := {f.stem: f for f in path.glob("[!.]*.npy") if _half(f.stem)}:
@@ -159,6 +102,8 @@ def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Arrays]:
     halves: dict[str, dict[str, Any]] = {}
     for name in arrays:
         if half := _half(name):
+            if isinstance(arrays[name], Mapping):
+                raise UsageError(f"{place}: {name!r} is a group; store one array under that name")
             halves.setdefault(half, {})[name.removesuffix(f"_{half}")] = arrays[name]
     if not halves:
         raise UsageError(

@@ -183,5 +183,9 @@ class Plan:
     def __str__(self) -> str:
         return import_module("partition.report").plan_text(self)
 
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        return import_module("partition.report").plan_html(self)
+
     def __rich__(self) -> Any:
         return import_module("partition.report").plan_view(self)

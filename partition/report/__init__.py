@@ -3,6 +3,15 @@
 from partition.report.bench import bench_view
 from partition.report.runs_html import runs_page
 from partition.report.runs_terminal import runs_view
-from partition.report.terminal import advice_view, plan_text, plan_view, show
+from partition.report.terminal import advice_view, plan_html, plan_text, plan_view, show
 
-__all__ = ["advice_view", "bench_view", "plan_text", "plan_view", "runs_page", "runs_view", "show"]
+__all__ = [
+    "advice_view",
+    "bench_view",
+    "plan_html",
+    "plan_text",
+    "plan_view",
+    "runs_page",
+    "runs_view",
+    "show",
+]

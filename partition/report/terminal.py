@@ -41,6 +41,13 @@ def plan_text(plan: Plan) -> str:
     return _render(plan, colour=False)
 
 
+def plan_html(plan: Plan) -> str:
+    console = Console(file=io.StringIO(), width=_WIDE, force_jupyter=False, record=True)
+    console.print(plan)
+    block = '<pre style="line-height: 1.2; white-space: pre; overflow-x: auto">{code}</pre>'
+    return console.export_html(inline_styles=True, code_format=block)
+
+
 def show(view: RenderableType) -> None:
     """In colour, if the output is a terminal that has it."""
     print(_render(view, colour=Console().color_system is not None), flush=True)

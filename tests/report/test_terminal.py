@@ -1,3 +1,4 @@
+import html
 import re
 
 import numpy as np
@@ -38,3 +39,12 @@ def test_advice_says_when_fewer_devices_are_as_fast(capsys):
     model = pt.sequential((8, 1), pt.Local(1, 3), pt.Local(1, 3))
     show(advice_view(pt.plan(model, 4, 1, hardware="h100,link_latency=1")))
     assert "Use only 1 device, as 1 replica of 1 part: 4 would gain" in capsys.readouterr().out
+
+
+def test_a_notebook_gets_the_same_text_in_colour():
+    plan = pt.plan(pt.sequential((4, 4, 1), pt.Local(1, 3, name="<b>{a}&")), 2, 1)
+    page = plan._repr_html_()
+    text = html.unescape(re.sub(r"</?(pre|span)[^>]*>", "", page))
+    assert [line.rstrip() for line in text.splitlines()] == str(plan).splitlines()
+    assert "<b>" not in page
+    assert len({*re.findall(r"background-color: (#\w+)", page)}) == 2
