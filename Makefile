@@ -78,5 +78,5 @@ compile-tpu: $(READY)
 benchmark: $(READY)
 	$(BIN)/pip install --quiet torch pymetis
 	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py \
-		stragglers.py shards.py 'costs.py compiled' 'costs.py timed'; do \
+		stragglers.py shards.py data.py 'costs.py compiled' 'costs.py timed'; do \
 		$(BIN)/python scripts/benchmark_$$script || failed=1; done; exit $$failed

@@ -7,11 +7,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cases import assert_close
+from distributed import hosts
+
+import partition as pt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -130,3 +135,37 @@ def test_the_accelerators_check_does_not_pass_without_one():
     command = [sys.executable, ROOT / "scripts/check_accelerator.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 2 and "finds no accelerator" in done.stderr
+
+
+def test_the_reference_names_every_export():
+    named = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
+    assert sorted(re.findall(r"`(\w+)", " ".join(named))) == sorted(pt.__all__)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles]
+
+
+def test_the_recipe_for_two_processes(tmp_path):
+    (block,) = blocks(ROOT / "docs/recipes.md", "sh")
+    plan, train = (["-m", *line.split()] for line in block.splitlines())
+    python(tmp_path, *plan)
+    metrics, deadline = tmp_path / "runs/two/metrics.jsonl", time.monotonic() + 300
+    with subprocess.Popen([sys.executable, *train], cwd=tmp_path) as first:
+        try:
+            while not (metrics.exists() and metrics.read_text()):
+                assert first.poll() is None and time.monotonic() < deadline
+                time.sleep(0.02)
+            assert len(hosts(first.pid, "Replica")) == 2
+        finally:
+            first.terminate()
+            assert first.wait(200) == 143
+    assert "test accuracy" in python(tmp_path, *train)
+    unbroken = pt.train(pt.Plan.load(tmp_path / "two.json"), "digits", epochs=12).network
+    assert_close(pt.load(metrics.parent).get_weights(), unbroken.get_weights())

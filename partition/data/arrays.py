@@ -35,7 +35,7 @@ class Arrays:
         return next(iter(self.arrays.values())).shape[0]
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        batch = {name: np.asarray(array[indices]) for name, array in self.arrays.items()}
+        batch = {name: _rows(array, indices) for name, array in self.arrays.items()}
         self._touched += sum(x.nbytes + len(x) * _AROUND_BYTES for x in batch.values())
         if self._touched > _MAPPED_BYTES:
             self._touched = 0
@@ -63,6 +63,14 @@ def require_here(path: Path) -> None:
             f"the data {str(path)!r} does not exist on {socket.gethostname()}; replicas read their "
             "own data, so put it at that path on every node, or give arrays"
         )
+
+
+def _rows(array: Any, indices: np.ndarray) -> np.ndarray:
+    if not (is_stored(array) and len(indices)):
+        return np.asarray(array[indices])
+    # For a list of indices, HDF5 takes up to a hundred times as long as for its runs, one by one.
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return np.concatenate([array[int(run[0]) : int(run[-1]) + 1] for run in runs])
 
 
 def _pages(array: Any) -> mmap.mmap | None:
