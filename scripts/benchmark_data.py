@@ -65,4 +65,7 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(train(sys.argv[1], Path(sys.argv[2])) if sys.argv[1:] else not main())
+    if sys.argv[1:]:
+        train(sys.argv[1], Path(sys.argv[2]))
+    else:
+        sys.exit(not main())
