@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from partition.chips import Chip, folded
+from partition.chips import CHIPS, Chip, folded
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import Buffer, divided, joined
 from partition.kernels.ragged import Ragged, Table
@@ -43,6 +43,13 @@ class Portable:
 
     def dense(self, a: Array, b: Array, *, sums: str) -> Array:
         return self._einsum(sums, a, b)
+
+    def _anew(self, *operands: Any) -> Any:
+        """For a backward pass, until which XLA would keep the patches of a layer of one block.
+
+        A CPU's block is small, and the barrier can cost a copy of the cotangent.
+        """
+        return operands if self.chip == CHIPS["cpu"] else lax.optimization_barrier(operands)
 
     def _blocks(
         self, table: Array, channels: int, columns: int, body: Callable[..., Any], carry: Any
@@ -123,7 +130,7 @@ class Portable:
         self, table: Table, x: Buffer, dy: Array, *, shape: tuple[int, ...], batch_first: bool
     ) -> tuple[Array, Array]:
         channels, (_, features, batch) = shape[-2], dy.shape
-        table, x, dy = _anew(table, x, dy)
+        table, x, dy = self._anew(table, x, dy)
         x, dw = joined(x), zeros(folded(shape), dy)
         if isinstance(table, Ragged):
 
@@ -158,7 +165,7 @@ class Portable:
         self, table: Array, x: Buffer | None, dy: Array, *, inputs: tuple[int, ...]
     ) -> Buffer:
         """Of a maximum, or without `x` of a sum."""
-        table, x, dy = _anew(table, x, dy)
+        table, x, dy = self._anew(table, x, dy)
         values, (_, channels, batch) = None if x is None else joined(x), dy.shape
 
         def body(block: Block, dx: Array) -> Array:
@@ -178,11 +185,6 @@ class Portable:
 
     def huge_pages(self) -> Array:
         return jnp.zeros(1021, jnp.float32)
-
-
-def _anew(*operands: Any) -> Any:
-    """For a backward pass. With one block, XLA would keep the forward pass's patches until then."""
-    return lax.optimization_barrier(operands)
 
 
 def _patches(x: Array, batch_first: bool) -> Callable[[Array], Array]:
