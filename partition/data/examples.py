@@ -74,9 +74,10 @@ class Examples:
     def _shaped(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Checks the arrays' names and shapes. It copies nothing."""
         shaped, inputs = dict(arrays), self._graph.inputs
-        for name in {"X", "Y"} & set(arrays) - {node.name for node in inputs}:
-            if name.lower() not in arrays:
-                shaped[name.lower()] = shaped.pop(name)
+        named = {node.name for node in inputs}
+        for name, needed in {"x": bool(named - set(arrays)), "y": bool(self._labels)}.items():
+            if needed and name not in arrays and name.upper() in set(arrays) - named:
+                shaped[name] = shaped.pop(name.upper())
         # A lone input is "x" in the data, whatever the model calls it.
         if len(inputs) == 1 and inputs[0].name not in shaped and "x" in shaped:
             shaped[inputs[0].name] = shaped["x"]

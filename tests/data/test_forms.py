@@ -80,6 +80,11 @@ def test_every_form_gives_the_clean_batches(form, hold, tmp_path):
         np.testing.assert_array_equal(found["y"], clean["y"], strict=True)
 
 
+def test_an_own_loss_gets_its_arrays_by_their_own_names():
+    source = open_data({"x": X, "X": Y, "Y": Y}, "data")["train"]
+    assert list(Examples(source, MODEL._graph, "data", None)[np.arange(2)]) == ["x", "X", "Y"]
+
+
 def test_a_series_is_read_by_position():
     found = examples((X, pd.Series(Y, index=np.arange(40)[::-1])))[np.arange(9)]
     np.testing.assert_array_equal(found["y"], Y[:9])
