@@ -47,8 +47,8 @@ def flax_peer(shape: Shape, arrays: list[np.ndarray], dtype: str) -> Peer:
 
 
 def torch_device() -> str | None:
-    platform = jax.default_backend()
-    if not find_spec("torch") or platform == "tpu":
+    platform, found = jax.default_backend(), find_spec("torch")
+    if not (found and found.origin) or platform == "tpu":  # any folder of that name has a spec
         return None
     if platform == "cpu":
         return "cpu"
