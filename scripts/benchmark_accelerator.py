@@ -22,7 +22,7 @@ from flax import linen
 from shapes import OTHER_SHAPES, SHAPES, Shape, network, operands, work
 from timing import Peer, in_turns, jax_step, meets, network_step, ranked
 
-from partition.benchmark.limits import measure_limits
+from partition.benchmark.limits import Limits, measure_limits
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
 
@@ -70,7 +70,7 @@ def contenders(
         yield "PyTorch, compiled", compiled[layout]
 
 
-def compare(shape: Shape, dtype: str) -> tuple[float, float]:
+def compare(shape: Shape, dtype: str, limits: Limits) -> tuple[float, float]:
     """Prints the times. Gives the speed-up over the best peer, and the share of the limit."""
     net = network(shape, "xla", dtype)
     x, _, _, dy = arrays = operands(shape, net)
@@ -79,7 +79,7 @@ def compare(shape: Shape, dtype: str) -> tuple[float, float]:
     peers = dict(contenders(shape, arrays, expected, dtype))
     first = ranked(expected, peers, TOLERANCES[dtype])
     ours, theirs = in_turns([step, peers[best := next(iter(first))][0]])
-    share = measure_limits(1, dtype).seconds(work(arrays)) / ours
+    share = limits.seconds(work(arrays)) / ours
     others = "; ".join(
         f"{name} {time * 1e3:.3f}" for name, time in (first | {best: theirs}).items()
     )
@@ -101,10 +101,10 @@ def main() -> None:
     met = []
     for dtype in TOLERANCES:
         print(f"{dtype:<10}    ours, ms  speed-up  of the limit   peers, ms")
-        found = {}
+        found, limits = {}, measure_limits(1, dtype)
         for name in names:
             print(f"{name:<11}", end="", flush=True)
-            found[name] = compare(shapes[name], dtype)
+            found[name] = compare(shapes[name], dtype, limits)
         if jax.default_backend() == "gpu" and found.keys() == SHAPES.keys():
             mean = statistics.geometric_mean(ratio for ratio, _ in found.values())
             met.append(meets("geometric mean of the speed-ups", mean, 3))
