@@ -37,7 +37,7 @@ endif()
 set(SOURCES partition/kernels/cpu)
 add_library(partition_cpu MODULE
   ${SOURCES}/product_handlers.cc ${SOURCES}/move_handlers.cc ${SOURCES}/pages.cc
-  ${SOURCES}/instruction_sets.cc)
+  ${SOURCES}/graph_handlers.cc ${SOURCES}/instruction_sets.cc)
 target_include_directories(partition_cpu SYSTEM PRIVATE "${JAXLIB}/include")
 set_target_properties(partition_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 find_package(Threads REQUIRED)

@@ -17,7 +17,7 @@ from partition.ir.parts import Parts
 from partition.ir.placement import Choice
 from partition.planning import planner
 from partition.planning.advice import advise
-from partition.planning.encoding import check_owners
+from partition.planning.encoding import pinned_parts
 from partition.planning.partitioning import Partitioning, Settings
 from partition.report.page import plan_page
 from partition.report.terminal import plan_html, plan_text, plan_view
@@ -144,11 +144,19 @@ def plan(
     if not isinstance(owners, Mapping | None):
         raise UsageError(f"owners is a {type(owners).__name__}; give a dict by layer name")
     settings = Settings.checked(model, devices, batch_size, hardware, dtype)
-    pinned = {}
+    pinned: dict[str, Parts] = {}
+    nodes = {node.name: node for node in graph_of(model).layers}
     for name, given in (owners or {}).items():
-        check_name("owners", name, model.layer_names)
-        node = graph_of(model).nodes[name]
-        pinned[name] = Parts(check_owners("owners", node, given, devices), settings.devices)
+        check_name("owners", name, nodes)
+        parts, leader = (
+            pinned_parts(nodes[name], given, settings.devices),
+            nodes[name].wiring.follows,
+        )
+        if not pinned.setdefault(leader or name, parts).same_as(parts):
+            raise UsageError(
+                f"owners: {name!r} must lie where the layers that share its weights or its state "
+                "do, but they are given other owners; pin only one of them"
+            )
     return Plan(planner.partition(model, settings, pinned))
 
 

@@ -81,7 +81,7 @@ def _contrast(layer, x):
 
 def _norm(layer, w, x, training):
     if isinstance(layer, pt.LayerNorm):
-        axes = tuple(range(1, x.ndim))
+        axes = tuple(range(1, x.ndim)) if layer.over == "all" else -1
     else:
         axes = 0 if layer.per_site else tuple(range(x.ndim - 1))
     mean, var = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
@@ -114,13 +114,78 @@ def _attend(step, w, x):
     return mixed.reshape(len(x), *grid, -1) + own
 
 
+def _on_graph(layer, matrix, x, w=None):
+    """With dense matrices that say which connections have which ends."""
+    rows, columns = np.nonzero(matrix)
+    into, out_of = np.eye(len(matrix))[rows], np.eye(matrix.shape[1])[columns]
+    x, degrees = _sites(x), into.sum(0)[:, None]
+    own = jnp.where(into.T[None, :, :, None] > 0, x[:, None], -np.inf) if _reduces(layer) else None
+    match layer:
+        case pt.Propagate() if w is None:
+            return matrix @ x
+        case pt.Propagate():
+            return into.T @ (out_of @ x * _sites(w).repeat(x.shape[2] // _sites(w).shape[2], 2))
+        case pt.Gather():
+            return (out_of if layer.end == "source" else into) @ x
+        case pt.Aggregate(reduce="max"):
+            return jnp.where(degrees > 0, own.max(2), 0)
+        case pt.Aggregate():
+            return into.T @ x / (np.maximum(degrees, 1) if layer.reduce == "mean" else 1)
+    return jax.nn.softmax(own[:, rows], 2)[:, np.arange(len(rows)), np.arange(len(rows))]
+
+
+def _reduces(layer):
+    return isinstance(layer, pt.Aggregate | pt.EdgeSoftmax)
+
+
+class Cell(NamedTuple):
+    """In the place of a Scan's mask."""
+
+    steps: list[Step]
+    given: list[str]  # the cell's input for each of the Scan's values
+    inputs: list[str]
+    outputs: dict[str, str]
+
+
+def _scan(layer, cell, shapes, weights, sources, training, batch):
+    given, found = dict(zip(cell.given, sources, strict=True)), []
+    state = {k: jnp.zeros((batch, *shapes[k])) for k in cell.outputs.keys() & cell.inputs}
+    for t in range(layer.steps):
+        now = {k: x if x.shape[1:] == shapes[k] else x[:, t] for k, x in given.items()}
+        now = state | now | (state if t else {})
+        values = forward(cell.steps, shapes, weights, now, training)
+        found.append({key: values[name] for key, name in cell.outputs.items()})
+        state = {key: found[-1][key] for key in state}
+    stacked = {key: jnp.stack([each[key] for each in found], 1) for key in cell.outputs}
+    return stacked if layer.return_sequences else found[-1]
+
+
 def forward(steps, shapes, weights, inputs, training):
     """Every value, by name."""
     values, by_name = dict(inputs), {step.layer.name: step for step in steps}
     for name, step in by_name.items():
         layer, w, sources = step.layer, weights.get(name, {}), [values[n] for n in step.inputs]
-        x = sources[0]
+        x, batch = next(iter(sources), None), len(next(iter(inputs.values())))
+        if getattr(layer, "tied_to", None) and not isinstance(layer, pt.LocalTranspose):
+            w = weights[layer.tied_to]
         match layer:
+            case pt.Scan():
+                results = _scan(layer, step.mask, shapes, weights, sources, training, batch)
+                values |= {f"{name}.{key}": y for key, y in results.items()}
+                continue
+            case pt.Constant():
+                y = jnp.asarray(step.mask, float)[None].repeat(batch, 0)
+            case pt.Parameter():
+                y = (w["value"] if step.mask is None else w["value"][step.mask])[None].repeat(batch, 0)
+            case pt.Propagate() | pt.Gather() | pt.Aggregate() | pt.EdgeSoftmax():
+                y = _on_graph(layer, step.mask, *sources).reshape(batch, *shapes[name])
+            case pt.Linear():
+                y = x @ w["kernel"] + w.get("bias", 0)
+            case pt.Multiply():
+                y = x * sources[1]
+            case pt.Map():
+                y = jax.vmap(jax.vmap(layer.function))(*map(_sites, sources))
+                y = y.reshape(batch, *shapes[name])
             case pt.Local() | pt.Conv() | pt.MaxPool() | pt.AvgPool() | pt.L2Pool():
                 y = _window(layer, w, x)
             case pt.LocalTranspose(tied_to=None):
@@ -156,9 +221,7 @@ def forward(steps, shapes, weights, inputs, training):
             case _:
                 raise NotImplementedError(layer)
         activation = getattr(layer, "activation", None)
-        values[name] = {None: lambda y: y, "tanh": jnp.tanh, "sigmoid": jax.nn.sigmoid}[activation](
-            y
-        )
+        values[name] = getattr(jax.nn, activation)(y) if activation else y
     return values
 
 

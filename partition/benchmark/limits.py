@@ -46,7 +46,7 @@ def step_work(plan: Plan) -> Work:
     graph, multiply_adds = inside(plan).graph, 0.0
     for node in filter(mixes, graph.layers):
         passes = 2 + (not graph.learned.isdisjoint(node.inputs))
-        multiply_adds += passes * products(node, graph.sources(node)[0])
+        multiply_adds += passes * node.times * products(node, graph.source(node))
     ends = [*graph.inputs, *map(graph.nodes.__getitem__, graph.output_names)]
     values = (
         sum(math.prod(x.shape) for x in ends) * plan.batch_size

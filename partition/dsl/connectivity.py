@@ -8,6 +8,7 @@ is the leading axes of a weight that has one entry for each connection.
 import hashlib
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -146,7 +147,10 @@ class Edges:
         return self.columns[np.repeat(shifts, degrees) + np.arange(degrees.sum())]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Edges) and repr(self) == repr(other)
+        return isinstance(other, Edges) and (self.digest, self.inputs) == (
+            other.digest,
+            other.inputs,
+        )
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -198,5 +202,34 @@ class Everything:
     connections = ()
 
 
+@dataclass(frozen=True)
+class Incoming:
+    """Each target reads its own connections, of a value that lies on those."""
+
+    edges: Edges
+    connections = ()
+
+    @property
+    def size(self) -> float:
+        return self.edges.size
+
+
 Selective = Window | Edges | Flat | SameSite
-Connectivity = Selective | Everything
+Connectivity = Selective | Everything | Incoming
+
+
+class IndexSet(NamedTuple):
+    """What a value's rows are: sites, or a graph's connections; once, or at each of some steps.
+
+    A row lies with the owner of its home, which is its site or its connection's target.
+    """
+
+    edges: Edges | None = None
+    steps: int = 1
+
+    @property
+    def plain(self) -> bool:
+        return self == IndexSet()
+
+    def of_rows(self, of_homes: np.ndarray) -> np.ndarray:
+        return np.tile(of_homes.repeat(self.edges.degrees if self.edges else 1), self.steps)

@@ -1,8 +1,11 @@
-"""A model as JSON, and back. No code is saved, so a user's function is recorded by name alone."""
+"""A model as JSON, and back. No code is saved, so a user's function is recorded by name alone.
+
+A matrix or an array is given in full where it first appears, and later by its digest.
+"""
 
 import base64
 import json
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -11,9 +14,11 @@ import numpy as np
 
 from partition.dsl import edges, layers
 from partition.dsl.arguments import ACTIVATIONS, JaxFunction
+from partition.dsl.arrays import Data
+from partition.dsl.building import Replay
 from partition.dsl.connectivity import Edges
 from partition.dsl.graph import Model, with_outputs
-from partition.dsl.nodes import Input, Value, kind
+from partition.dsl.nodes import Input, kind
 from partition.dsl.weights import Weight
 from partition.errors import UsageError, check_name
 
@@ -34,19 +39,52 @@ def describe(model: Model) -> dict[str, Any]:
         ],
         "outputs": graph.outputs,
     }
-    return json.loads(json.dumps(description, default=_describe_argument))
+    description |= {"site_names": model._site_names} if model._site_names else {}
+    return json.loads(json.dumps(description, default=partial(_describe_argument, set())))
 
 
-def _describe_argument(value: Any) -> dict[str, Any]:
+def _text(array: np.ndarray) -> str:
+    return base64.b64encode(array.data).decode()
+
+
+def _describe_argument(given: set[Any], value: Any) -> dict[str, Any]:
     if isinstance(value, Weight):  # without its initialiser, which changes no result
         return {"shape": value.shape, "per": value.per}
-    if isinstance(value, Edges):
-        arrays = {"degrees": value.degrees.astype("<i4"), "columns": value.columns}
-        text = {name: base64.b64encode(array.data).decode() for name, array in arrays.items()}
-        return {"matrix": repr(value), "inputs": value.inputs, **text}
+    if isinstance(value, edges.Weighted):
+        return {"edges": value.edges, "values": value.values}
+    if isinstance(value, Edges | Data):
+        brief = {"matrix" if isinstance(value, Edges) else "array": repr(value)}
+        if value in given:
+            return brief
+        given.add(value)
+        if isinstance(value, Data):
+            whole = value.array.dtype.kind == "i"
+            return brief | {"shape": value.shape, "whole": whole, "bytes": _text(value.array)}
+        arrays = {"degrees": _text(value.degrees.astype("<i4")), "columns": _text(value.columns)}
+        return brief | {"inputs": value.inputs, **arrays}
     if isinstance(value, JaxFunction):
         return {"function": _name(value), "jax": value.name, "options": dict(value.options)}
     return {"function": _name(value)}
+
+
+def _restore_arrays(place: str, known: dict[str, Any], saved: dict[str, Any]) -> Any:
+    if "edges" in saved:
+        return edges.Weighted(
+            *(_restore_arrays(place, known, saved[k]) for k in ("edges", "values"))
+        )
+    if (brief := _brief(saved)) not in known:
+        if "matrix" in saved:
+            known[brief] = _restore_edges(place, saved)
+        else:
+            array = np.frombuffer(
+                base64.b64decode(saved["bytes"]), "<i4" if saved["whole"] else "<f4"
+            )
+            known[brief] = Data(array.reshape(saved["shape"]))
+        if repr(known[brief]) != brief:
+            raise ValueError(
+                f"a layer's {'connections' if 'matrix' in saved else 'values'} are not those that were saved"
+            )
+    return known[brief]
 
 
 def _restore_edges(place: str, saved: dict[str, Any]) -> Edges:
@@ -59,10 +97,7 @@ def _restore_edges(place: str, saved: dict[str, Any]) -> Edges:
     shape = len(degrees), saved["inputs"]
     matrix = sparse.csr_array((np.ones(len(columns), bool), columns, starts), shape)
     matrix.check_format()
-    restored = edges.from_matrix(place, matrix)
-    if repr(restored) != saved["matrix"]:
-        raise ValueError("a layer's connections are not those that were saved")
-    return restored
+    return edges.from_matrix(place, matrix)
 
 
 def _name(value: Any) -> str:
@@ -83,20 +118,26 @@ def restore(
 
     A `trained` model has its weights already, and so can do without its initialisers.
     """
-    if model is not None:
+    if model is None:
+        model = _build(description, place, trained)
+    else:
         model = _as_cut(model, description["outputs"]) if trained else model
         _check_same(description, model, place)
-        return model
+    names = description.get("site_names", {})
+    return model.with_site_names(names | model._site_names) if names else model
+
+
+def _build(description: dict[str, Any], place: str, trained: bool) -> Model:
     inputs = [Input(entry["shape"], entry["name"]) for entry in description["inputs"]]
-    values: dict[str, Value] = {x.name: x for x in inputs}
+    replay, known = Replay(inputs), dict[str, Any]()
     for entry in description["layers"]:
         check_name(f"{place}: layer type", entry["type"], _LAYERS)
         arguments = dict(entry["arguments"])
         if trained:
             arguments.pop("kernel_init", None)
         for argument, value in arguments.items():
-            if isinstance(value, dict) and "matrix" in value:
-                arguments[argument] = _restore_edges(place, value)
+            if isinstance(value, dict) and value.keys() & {"matrix", "array", "edges"}:
+                arguments[argument] = _restore_arrays(place, known, value)
             elif isinstance(value, dict) and "jax" in value:
                 check_name(f"{place}: activation", value["jax"], ACTIVATIONS)
                 arguments[argument] = JaxFunction(value["jax"], tuple(value["options"].items()))
@@ -106,9 +147,8 @@ def restore(
                     f"{value['function']!r}, and code is never saved; pass the model as model= "
                     "(--model on the command line)"
                 )
-        layer = _LAYERS[entry["type"]](**arguments)
-        values[arguments["name"]] = layer(*(values[name] for name in entry["inputs"]))
-    outputs = description["outputs"]
+        replay.call(_LAYERS[entry["type"]](**arguments), entry["inputs"])
+    outputs, values = description["outputs"], replay.values
     if isinstance(outputs, str):
         return Model(inputs, values[outputs])
     return Model(inputs, {key: values[name] for key, name in outputs.items()})
@@ -140,11 +180,25 @@ def _facts(description: dict[str, Any]) -> list[str]:
     for layer in description["layers"]:
         name = layer["arguments"]["name"]
         facts.append(f"{layer['type']} layer {name!r} on {layer['inputs']}")
-        # An initialiser does not change what a model computes, and may have been left behind.
-        arguments = sorted(item for item in layer["arguments"].items() if item[0] != "kernel_init")
-        for argument, value in arguments:
-            brief = value.get("matrix", value) if isinstance(value, dict) else value
-            if isinstance(brief, dict) and "jax" in brief:  # some files have only its name
-                brief = {"function": brief["function"]}
-            facts.append(f"{argument}={brief!r} in layer {name!r}")
+        # A file lacks the arguments that were added since. An initialiser does not change what a
+        # model computes, and may have been left behind.
+        known = fields(_LAYERS[layer["type"]]) if layer["type"] in _LAYERS else ()
+        arguments = {f.name: f.default for f in known if f.default is not MISSING}
+        for argument, value in sorted((arguments | layer["arguments"]).items()):
+            if argument == "init":
+                facts.append(
+                    f"an init of the shape {_brief(value).split()[0][1:]} in layer {name!r}"
+                )
+            elif argument != "kernel_init":
+                facts.append(f"{argument}={_brief(value)!r} in layer {name!r}")
     return [*facts, f"outputs {description['outputs']!r}"]
+
+
+def _brief(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "edges" in value:
+        return f"{_brief(value['edges'])} with {_brief(value['values'])}"
+    if "jax" in value:  # some files have only its name
+        return {"function": value["function"]}
+    return value.get("matrix", value.get("array", value))

@@ -3,17 +3,29 @@
 import reprlib
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 from operator import length_hint
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from partition.dsl.arrays import Data
 from partition.dsl.connectivity import MOST_SITES, Edges
 from partition.errors import UsageError
 
 MOST_INDEX = 2**31 - 1
 _FROM_LIST = "make its matrix with pt.edge_matrix(source, target, sources=..., targets=...)"
+
+
+_in_use: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Weighted:
+    edges: Edges
+    values: Data  # of each connection
 
 
 def edge_matrix(
@@ -64,22 +76,22 @@ def _values(given: Any, count: int) -> np.ndarray:
     return values
 
 
-def checked_names(what: str, column: Any, most: int = MOST_INDEX) -> list[Any]:
+def checked_names(
+    what: str, column: Any, most: int = MOST_INDEX, place: str = "edge_matrix"
+) -> list[Any]:
     unordered = isinstance(column, str | bytes | set | frozenset)
     if unordered or not isinstance(column, Iterable) or getattr(column, "ndim", 1) != 1:
         raise UsageError(
-            f"edge_matrix: {what} is {reprlib.repr(column)}; give one column of names, in order"
+            f"{place}: {what} is {reprlib.repr(column)}; give one column of names, in order"
         )
     if column[most:] if isinstance(column, range) else length_hint(column) > most:
-        raise UsageError(
-            f"edge_matrix: {what} is {reprlib.repr(column)}; the limit is {most:,} names"
-        )
+        raise UsageError(f"{place}: {what} is {reprlib.repr(column)}; the limit is {most:,} names")
     names = column.tolist() if hasattr(column, "tolist") else list(column)
     for row, name in enumerate(names):
         # NaN is how pandas reads an empty cell, and also a name such as "NA".
         if not (name.strip() if isinstance(name, str) else _is_whole(name)):
             raise UsageError(
-                f"edge_matrix: {what}[{row}] is {name!r}; give a name or a whole number, or drop "
+                f"{place}: {what}[{row}] is {name!r}; give a name or a whole number, or drop "
                 'that row (pandas reads a name such as "NA" only with keep_default_na=False)'
             )
     return names
@@ -141,14 +153,53 @@ def from_matrix(place: str, matrix: Any) -> Edges:
         raise UsageError(
             f"{place} has shape {matrix.shape}; each side needs 1 to {MOST_SITES:,} sites"
         )
-    _check_entries(place, matrix)
-    # Before duplicates merge, so that values cannot cancel.
-    rows, columns = matrix.nonzero()
-    merged = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), matrix.shape)
-    merged.sum_duplicates()
+    merged = matrix
+    if not _is_clean(matrix):
+        _check_entries(place, matrix)
+        # Before duplicates merge, so that values cannot cancel.
+        rows, columns = matrix.nonzero()
+        merged = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), matrix.shape)
+        merged.sum_duplicates()
     if merged.nnz > MOST_INDEX:
         raise UsageError(f"{place} has {merged.nnz:,} connections; the limit is {MOST_INDEX:,}")
-    return Edges(merged.indptr, merged.indices, matrix.shape[1])
+    return _one_copy(Edges(merged.indptr, merged.indices, matrix.shape[1]))
+
+
+def with_values(place: str, matrix: Any) -> Weighted:
+    """The same with their values, of which duplicates add up."""
+    if isinstance(matrix, Weighted):
+        return matrix
+    from scipy import sparse
+
+    edges = from_matrix(place, matrix)
+    if _is_clean(matrix):
+        values = matrix.data
+    else:
+        given = matrix if sparse.issparse(matrix) else np.asarray(np.ma.filled(matrix, 0))
+        summed = sparse.csr_array(given.astype(np.result_type(given.dtype, float)))
+        values = summed[edges.rows(), edges.columns] if len(edges.columns) else np.zeros(0)
+    if not (good := np.isreal(values) & (abs(values) <= np.finfo(np.float32).max)).all():
+        at = good.argmin()
+        raise UsageError(
+            f"{place} has {values[at]} in row {edges.rows()[at]}, column {edges.columns[at]}; give "
+            "finite, real values (dividing by a degree of 0 gives others)"
+        )
+    return Weighted(edges, _one_copy(Data(values.real.astype(np.float32))))
+
+
+def _is_clean(matrix: Any) -> bool:
+    """Whether its entries are its connections, in their order. Then a large one is read quickly."""
+    if getattr(matrix, "format", None) != "csr":
+        return False
+    # A new one, since SciPy remembers the answer even if the indices are then changed.
+    fresh = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
+    whole = len(matrix.data) == matrix.nnz
+    return whole and fresh.has_canonical_format and bool((abs(matrix.data) > 0).all())
+
+
+def _one_copy(x: Any) -> Any:
+    """For all the layers that are given the same matrix."""
+    return _in_use.setdefault(repr(x), x)
 
 
 def _check_entries(place: str, matrix: Any) -> None:
@@ -168,22 +219,24 @@ def _check_entries(place: str, matrix: Any) -> None:
             )
 
 
-def check_fit(edges: Edges, shape: tuple[int, ...], sites: int) -> None:
+def check_fit(edges: Edges, shape: tuple[int, ...], sites: int, what: str = "connectivity") -> None:
     """Refuses a matrix whose columns are not the `sites` of an input of `shape`."""
     rows, columns = edges.grid[0], edges.inputs
     if columns == sites:
         return
     if rows == sites:
         fix = (
-            "it looks transposed: pass connectivity.T (or, if the layer leads from some sites to "
+            f"it looks transposed: pass {what}.T (or, if the layer leads from some sites to "
             "the same ones, give pt.edge_matrix one list as both sources= and targets=)"
         )
+    elif sites == len(edges.columns) and what == "matrix":
+        fix = "pt.Aggregate(matrix) brings a value from the connections to their targets"
     elif columns == np.prod(shape):
         fix = "a site's features share its connections; put pt.Flatten() first to connect each one"
     else:
         fix = "give it one column for each input site (see sources= of pt.edge_matrix)"
     fix += f". If it is a list of edges, {_FROM_LIST}" * (2 in (rows, columns))
     raise UsageError(
-        f"its connectivity has shape {(rows, columns)}, output sites by input sites, but its input "
+        f"its {what} has shape {(rows, columns)}, output sites by input sites, but its input "
         f"{shape} has {sites} sites; {fix}"
     )

@@ -1,15 +1,14 @@
 """The model graph: calls of layers on inputs, named and checked when the `Model` is built."""
 
-import itertools
-from collections import defaultdict
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from partition.dsl.connectivity import Edges
-from partition.dsl.nodes import Call, Input, Layer, LayerNode, Node, Shape, Value, kind
+from partition.dsl.building import Replay, build, in_order
+from partition.dsl.nodes import Call, Input, Layer, LayerNode, Node, Shape, Value, value_of
+from partition.dsl.site_names import SiteNames, checked_site_names
 from partition.errors import UsageError, check_name
 
 
@@ -22,11 +21,9 @@ class Graph:
         self.layers = [node for node in nodes if isinstance(node, LayerNode)]
         self.running = {n.name: n.wiring.running for n in self.layers if n.wiring.running}
         self.tied = {node.wiring.tied_to for node in self.layers} - {None}
-        self.edges = {n.name: e for n in self.layers if isinstance(e := n.connectivity, Edges)}
-        self.learned: set[str] = set()  # the values that depend on weights, and so have a gradient
-        for node in self.layers:
-            if node.weights or node.wiring.tied_to or not self.learned.isdisjoint(node.inputs):
-                self.learned.add(node.name)
+        self.edges = {node.name: node.edges for node in self.layers if node.edges}
+        self.bounds = {node.name: node.wiring.bounds for node in self.layers if node.wiring.bounds}
+        self.learned = _learned(self.layers)
         self.outputs = outputs
         self.output_names = [outputs] if isinstance(outputs, str) else sorted({*outputs.values()})
         self.key = tuple(nodes), outputs if isinstance(outputs, str) else tuple(outputs.items())
@@ -34,11 +31,26 @@ class Graph:
     def sources(self, node: LayerNode) -> list[Node]:
         return [self.nodes[name] for name in node.inputs]
 
+    def source(self, node: LayerNode) -> Node:
+        """Its first input. A layer without any stands for itself."""
+        return self.nodes[node.inputs[0]] if node.inputs else node
+
     def map_outputs(self, value_of: Callable[[str], Any]) -> Any:
         """One value, or a dict of them, as the model's outputs were given."""
         if isinstance(self.outputs, str):
             return value_of(self.outputs)
         return {key: value_of(name) for key, name in self.outputs.items()}
+
+
+def _learned(layers: list[LayerNode]) -> set[str]:
+    """The values that depend on weights, and so have a gradient."""
+    learned, before = set[str](), -1
+    while before < len(learned):  # a state does if its next value does
+        before = len(learned)
+        for node in layers:
+            if node.wiring.weights or not learned.isdisjoint(node.inputs):
+                learned.update(filter(None, [node.name, node.wiring.follows]))
+    return learned
 
 
 class Model:
@@ -54,7 +66,7 @@ class Model:
         self, inputs: Input | Sequence[Input], outputs: Value | Mapping[str, Value]
     ) -> None:
         starts = list(inputs) if isinstance(inputs, Sequence) else [inputs]
-        ends = list(outputs.values()) if isinstance(outputs, Mapping) else [outputs]
+        ends = [*map(value_of, outputs.values() if isinstance(outputs, Mapping) else [outputs])]
         if not starts or not all(isinstance(x, Input) for x in starts):
             raise UsageError(f"Model: inputs is {inputs!r}; give a pt.Input, or a list of them")
         named = not isinstance(outputs, Mapping) or all(isinstance(key, str) for key in outputs)
@@ -62,13 +74,20 @@ class Model:
             raise UsageError(
                 f"Model: outputs is {outputs!r}; give a layer's result, or a dict of them by name"
             )
-        nodes = _build(starts, _calls_in_order(starts, ends))
+        nodes = build(starts, ends)
+        for y in map(nodes.__getitem__, ends):
+            if y.loop:
+                raise UsageError(
+                    f"Model: the output {y.name!r} is computed anew at each step of "
+                    f"{y.loop.name!r}; use one of that Scan's own outputs"
+                )
+        names = [nodes[y].name for y in ends]
         self._graph = Graph(
             list(nodes.values()),
-            {key: nodes[y].name for key, y in outputs.items()}
-            if isinstance(outputs, Mapping)
-            else nodes[outputs].name,
+            dict(zip(outputs, names, strict=True)) if isinstance(outputs, Mapping) else names[0],
         )
+        self._named = {x.layer.name for x in nodes if isinstance(x, Call)}  # not by default
+        self._site_names: SiteNames = {}
 
     @property
     def num_parameters(self) -> int:
@@ -93,6 +112,22 @@ class Model:
         check_name("edges: layers on a graph", name, graphs)
         return graphs[name].columns.copy(), graphs[name].rows()
 
+    @property
+    def site_names(self) -> dict[str, list[str | int]]:
+        """What `with_site_names` was given."""
+        return {key: list(names) for key, names in self._site_names.items()}
+
+    def with_site_names(self, names: Mapping[str, Sequence[str | int]]) -> "Model":
+        """The same model, with names for the sites of some inputs and layers. They are saved.
+
+        >>> from partition import Dense
+        >>> sequential(2, Dense(1)).with_site_names({"x": ["APOE", "TOMM40"]}).site_names
+        {'x': ['APOE', 'TOMM40']}
+        """
+        named = copy.copy(self)
+        named._site_names = self._site_names | checked_site_names(self._graph.nodes, names)
+        return named
+
     def with_head(self, after: str, *layers: Layer) -> "Model":
         """A new model: this one as far as the layer `after`, and then a chain of `layers`.
 
@@ -102,7 +137,7 @@ class Model:
         """
         check_name("with_head", after, self.layer_names)
         inputs, ends = _replayed(self, [after])
-        return Model(inputs, _chained("with_head", ends[after], layers))
+        return _named_like(self, Model(inputs, _chained("with_head", ends[after], layers)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self._graph.key == other._graph.key
@@ -149,68 +184,22 @@ def with_outputs(model: Model, outputs: str | Sequence[str]) -> Model:
     for name in names or [outputs]:
         check_name("outputs", name, model.layer_names)
     inputs, ends = _replayed(model, names)
-    return Model(inputs, ends[outputs] if isinstance(outputs, str) else ends)
+    return _named_like(model, Model(inputs, ends[outputs] if isinstance(outputs, str) else ends))
+
+
+def _named_like(old: Model, new: Model) -> Model:
+    before, now = old._graph.nodes, new._graph.nodes
+    kept = (key for key in old._site_names if key in now and now[key].grid == before[key].grid)
+    new._site_names = {key: old._site_names[key] for key in kept}
+    return new
 
 
 def _replayed(model: Model, names: Sequence[str]) -> tuple[list[Input], dict[str, Value]]:
     """The inputs that some layers need, and those layers' results, to build another model of."""
-    graph = model._graph
-    values: dict[Any, Value] = {node.name: Input(node.shape, node.name) for node in graph.inputs}
-    for node in graph.layers:
-        values[node.name] = node.layer(*(values[name] for name in node.inputs))
-    # In the model's order, in which a tied layer follows the one whose kernel it uses.
-    ends = {name: values[name] for name in model.layer_names if name in names}
-    needed = _in_order(list(ends.values()))
-    return [x for x in values.values() if isinstance(x, Input) and x in needed], ends
-
-
-def _in_order(outputs: list[Value]) -> dict[Value, None]:
-    """Depth first and without recursion, so that a model may be of any depth."""
-    done: dict[Value, None] = {}
-    stack = outputs[::-1]
-    while stack:
-        value = stack[-1]
-        waiting = [x for x in value.inputs if x not in done] if isinstance(value, Call) else []
-        if waiting:
-            stack.extend(reversed(waiting))
-        else:
-            done[stack.pop()] = None
-    return done
-
-
-def _calls_in_order(inputs: list[Input], outputs: list[Value]) -> list[Call]:
-    done = _in_order(outputs)
-    for x in done:
-        if isinstance(x, Input) and x not in inputs:
-            raise UsageError(f"Model: the outputs read Input {x.name!r}; add it to the inputs")
-    for x in inputs:
-        if x not in done:
-            raise UsageError(f"Model: no output reads Input {x.name!r}; use it, or remove it")
-    return [value for value in done if isinstance(value, Call)]
-
-
-def _build(inputs: list[Input], calls: list[Call]) -> dict[Value, Node]:
-    taken: set[str] = set()
-    for name in [x.name for x in inputs] + [c.layer.name for c in calls if c.layer.name]:
-        if name in taken:
-            raise UsageError(
-                f"Model: the name {name!r} is used twice; give each input and each use of a layer "
-                "its own name"
-            )
-        taken.add(name)
-    counters: dict[str, itertools.count[int]] = defaultdict(itertools.count)
-    nodes: dict[Value, Node] = {x: Node(x.name, x.shape) for x in inputs}
-    earlier = {node.name: node for node in nodes.values()}
-    for call in calls:
-        word = kind(type(call.layer))
-        defaults = (f"{word}_{n}" for n in counters[word])
-        name = call.layer.name or next(n for n in defaults if n not in taken)
-        layer = replace(call.layer, name=name)
-        sources = [nodes[x] for x in call.inputs]
-        try:
-            wiring = layer._wire_among(earlier, *sources)
-        except UsageError as error:
-            raise UsageError(f"layer {name!r}: {error}") from None
-        names = tuple(x.name for x in sources)
-        nodes[call] = earlier[name] = LayerNode(name, wiring.shape, layer, names, wiring)
-    return nodes
+    inputs = [Input(node.shape, node.name) for node in model._graph.inputs]
+    replay = Replay(inputs)
+    for node in model._graph.layers:
+        replay.call(node.layer, node.inputs)
+    ends = {name: replay.values[name] for name in model.layer_names if name in names}
+    needed = in_order(list(ends.values()))
+    return [x for x in inputs if x in needed], ends

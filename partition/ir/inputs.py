@@ -36,17 +36,17 @@ def _layout(
     graph: Graph, placements: Mapping[str, Placement], group: set[str], devices: int
 ) -> Layout:
     readers = [
-        (place, reads)
+        (place, own, reads)
         for name, place in placements.items()
-        for source, reads in zip(place.node.inputs, place.reads, strict=True)
+        for source, own, reads in zip(place.node.inputs, place.readers, place.reads, strict=True)
         if source in group and name not in group
     ]
-    splits = {place.split for place, _ in readers}
+    splits = {place.split for place, _, _ in readers}
     if not group.isdisjoint(graph.output_names):
         return WHOLE
     if splits == {Split.BATCH}:
         return Layout(batch_parts=devices, batch_first=True)
-    selective = [(p.work, reads) for p, reads in readers if not isinstance(reads, Everything)]
+    selective = [(own, reads) for _, own, reads in readers if not isinstance(reads, Everything)]
     flat = any(isinstance(placements[x].reads[0], Flat) for x in group if x in placements)
     if flat or len(selective) < len(readers) or splits & {Split.BATCH, Split.NONE}:
         return WHOLE

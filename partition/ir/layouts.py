@@ -32,7 +32,6 @@ class Layout(NamedTuple):
     cover: Cover | None = None
     batch_parts: int = 1  # the devices among which the examples are divided
     batch_first: bool = False  # as users have it
-    batched: bool = True  # whether there is a batch axis
 
     @property
     def by_batch(self) -> bool:
@@ -40,7 +39,7 @@ class Layout(NamedTuple):
 
     def examples(self, batch: int) -> int:
         """On one device, with padding."""
-        return math.ceil(batch / self.batch_parts) if self.batched else 1
+        return math.ceil(batch / self.batch_parts)
 
 
 WHOLE = Layout(batch_first=True)
@@ -61,5 +60,8 @@ class Value:
         own = layout.parts or layout.cover
         return cls(node, layout, learned, own.size if own else node.sites)
 
+    def examples(self, batch: int) -> int:
+        return self.layout.examples(batch) if self.node.batched else 1
+
     def size(self, batch: int) -> int:
-        return self.rows * self.node.features * self.layout.examples(batch)
+        return self.rows * self.node.features * self.examples(batch)

@@ -46,6 +46,18 @@ class Link:
     in_place: bool = False  # whether the readers can pick their inputs out of a whole source
     apart: bool = False  # whether they can read a halo that is not joined to the part
 
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        """All that its tables depend on, so that layers can share them."""
+        source = self.source.sites, self.source_parts, self.held
+        return self.connectivity, *source, self.readers, self.route
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Link) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
     @property
     def devices(self) -> int:
         return len(self.readers.counts)

@@ -14,9 +14,9 @@ from partition.ir.inputs import input_layouts
 from partition.ir.layouts import WHOLE, Layout, Value
 from partition.ir.links import Link, Route
 from partition.ir.moves import (
+    AllGather,
     Exchange,
     FromBatch,
-    Gather,
     Move,
     Scatter,
     SendBack,
@@ -24,10 +24,11 @@ from partition.ir.moves import (
     Take,
     ToBatch,
 )
-from partition.ir.operations import Compute, Operation, Output, Step
-from partition.ir.parts import lone
+from partition.ir.operations import Compute, Operation, Output
+from partition.ir.parts import Parts, lone
 from partition.ir.placement import Placement, Split
 from partition.ir.slabs import Slabs
+from partition.ir.steps import Step
 
 # A vector of up to this many values is gathered, since a loss on logits would gather them anyway.
 _MOST_LOGITS = 1 << 15
@@ -36,13 +37,9 @@ _MOST_LOGITS = 1 << 15
 def lower(graph: Graph, placements: Mapping[str, Placement], devices: int, dtype: str) -> Step:
     lowering, layouts = Lowering(graph, devices, dtype), input_layouts(graph, placements, devices)
     inputs = {node.name: Value.of(node, layouts[node.name], False) for node in graph.inputs}
-    values, layers, gathered = dict(inputs), {}, set[Value]()
+    values, layers, made = dict(inputs), {}, dict[Any, Move]()
     for name, place in placements.items():
-        values[name], own = lowering.layer(place, [values[x] for x in place.node.inputs])
-        for i, move in enumerate(own):
-            if isinstance(move, Gather):
-                own[i] = replace(move, repeated=move.source in gathered)
-                gathered.add(move.source)
+        values[name], own = lowering.layer(place, [values[x] for x in place.node.inputs], made)
         layers[name] = tuple(own)
     return Step(inputs, layers)
 
@@ -58,19 +55,27 @@ class Lowering:
         self._graph, self._devices, self._dtype = graph, devices, dtype
         self._slabs = cache(lambda grid: Slabs(grid, devices))
 
-    def layer(self, place: Placement, sources: Sequence[Value]) -> tuple[Value, list[Operation]]:
-        """Its result, and its operations."""
+    def layer(
+        self, place: Placement, sources: Sequence[Value], made: dict[Any, Move]
+    ) -> tuple[Value, list[Operation]]:
+        """Its result, and its operations. Of the moves that were `made` before, none is repeated."""
         node, operations, inputs, links = place.node, list[Operation](), [], []
+
+        def moved(move: Move, *by: Any) -> Value:
+            if made.setdefault(key := (type(move), move.source, *by), move) is move:
+                operations.append(move)
+            return made[key].result
+
         for i, (reads, x) in enumerate(zip(place.reads, sources, strict=True)):
             if place.split is Split.BATCH and not x.layout.by_batch:
-                operations.append(to_batch := self._to_batch(x, str(i)))
-                x = to_batch.result
-            links.append(link := _link(place, reads, x))
+                x = moved(self._to_batch(x, str(i)))
+            links.append(link := _link(place, reads, place.readers[i], x))
             if move := None if link.everywhere else self._fetch(link, x, str(i), self._dtype):
-                operations.append(move)
-            inputs.append(move.result if move else x)
+                by = () if isinstance(move, AllGather) else (link, bool(move.result.pieces))
+                x = moved(move, *by)
+            inputs.append(x)
         result = Value.of(node, self._layout(place, sources), node.name in self._graph.learned)
-        inner = self._inner(place, result, sources[0].learned)
+        inner = self._inner(place, result, any(x.learned for x in sources))
         operations.append(Compute(place, tuple(inputs), tuple(links), result, *inner))
         if node.name in self._graph.output_names:
             operations += self._output(result)
@@ -104,7 +109,7 @@ class Lowering:
         if route is Route.TAKE:
             return self._move(Take, x, buffer, key, link)
         if route is Route.GATHER and layout.parts and link.devices > 1:
-            return Gather(x, buffer, key, self._devices, dtype, layout.parts, False, False)
+            return AllGather(x, buffer, key, self._devices, dtype, layout.parts, False)
         if not link.rounds:
             return None
         halo = replace(buffer, rows=buffer.rows - x.rows)
@@ -113,6 +118,9 @@ class Lowering:
 
     def _inner(self, place: Placement, result: Value, backward: bool) -> _Inner:
         node, wiring, parts, work = place.node, place.node.wiring, place.parts, place.work
+
+        def shaped(*shape: int, batched: bool = node.batched) -> Node:
+            return Node(node.name, shape, batched=batched, loop=node.loop)
 
         def fetched(link: Link, learned: bool, dtype: str, times: int) -> _Inner:
             x = Value.of(link.source, result.layout._replace(parts=link.source_parts), learned)
@@ -126,10 +134,10 @@ class Lowering:
             move = SendBack(sums, result, "inner", self._devices, "float32", link)
             return _Inner(link, (move,), sums)
         if wiring.surround:  # in float32, since the mean's rounding would swamp the contrast
-            link = Link(wiring.surround, Node(node.name, (*node.grid, 1)), parts, parts, apart=True)
+            link = Link(wiring.surround, shaped(*node.grid, 1), parts, parts, apart=True)
             return fetched(link, backward, "float32", 2)
         if place.split is Split.FEATURES:
-            units = Node(node.name, (len(work.owners), node.features // place.groups))
+            units = shaped(len(work.owners), node.features // place.groups)
             link = Link(units_of_a_site(node.sites, place.groups), units, work, parts)
             return fetched(link, True, self._dtype, 1)
         if place.split is Split.INPUTS:
@@ -140,13 +148,13 @@ class Lowering:
             return _Inner(moves=(None, None))
         if wiring.moments:
             each = wiring.moments == "example"
-            moment = Node(node.name, (1, 1 if each else node.features))
-            sums = Value.of(moment, Layout(batched=each), backward)
+            moment = shaped(1, 1) if each else shaped(1, node.features, batched=False)
+            sums = Value.of(moment, Layout(), backward)
             return _Inner(moves=(self._move(Sum, sums, sums, "inner", backward),) * 2)
         return _Inner()
 
     def _output(self, y: Value) -> list[Operation]:
-        node, layout, slabs = y.node, y.layout, self._slabs(y.node.grid)
+        node, layout, slabs = replace(y.node, batched=True), y.layout, self._slabs(y.node.grid)
         divided = layout.parts and self._devices > 1
         logits = len(node.shape) == 1 and node.sites <= _MOST_LOGITS
         if layout.by_batch or (divided and not logits and slabs.length > 1):
@@ -157,12 +165,12 @@ class Lowering:
         result = Value.of(node, WHOLE, y.learned)
         if not divided:
             return [Output(y, result, None, None)]
-        whole = Value.of(node, Layout(), y.learned)
-        gather = self._move(Gather, y, whole, "output", layout.parts, True, False)
+        whole = Value.of(y.node, Layout(), y.learned)
+        gather = self._move(AllGather, y, whole, "output", layout.parts, True)
         return [gather, Output(whole, result, None, None)]
 
 
-def _link(place: Placement, reads: Any, x: Value) -> Link:
+def _link(place: Placement, reads: Any, readers: Parts, x: Value) -> Link:
     layout, parts = x.layout, x.layout.parts
     if place.split is Split.BATCH and not layout.batch_first:
         parts = lone(x.node.sites)
@@ -170,7 +178,7 @@ def _link(place: Placement, reads: Any, x: Value) -> Link:
         reads,
         x.node,
         parts,
-        place.work,
+        readers,
         held=layout.cover,
         everywhere=place.split is Split.NONE,
         in_place=place.in_place and layout.batch_first,

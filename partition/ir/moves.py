@@ -45,8 +45,16 @@ class Move:
     dtype: str
 
     def transfers(self, batch: int) -> list[Transfer]:
-        """In the forward and the backward pass."""
+        """In the forward and the backward pass, each time that it is made."""
         raise NotImplementedError
+
+    @property
+    def times(self) -> int:
+        return self.source.node.times
+
+    def received(self, batch: int) -> int:
+        """The values that come from other devices, and so are not recomputed."""
+        return self.result.size(batch) * (self.devices > 1)
 
     @property
     def indices(self) -> int:
@@ -56,6 +64,9 @@ class Move:
     def copied(self, batch: int) -> int:
         """The values in the arrays that a device puts together from pieces."""
         return 0
+
+    def _site(self, batch: int) -> int:
+        return self.source.node.features * self.source.examples(batch)
 
     @property
     def _width(self) -> int:
@@ -71,6 +82,9 @@ class Take(Move):
     def transfers(self, batch: int) -> list[Transfer]:
         copied = self.source.learned and not self.source.layout.by_batch
         return summed(self.source.size(batch), self.devices) * copied
+
+    def received(self, batch: int) -> int:
+        return 0
 
     @property
     def indices(self) -> int:
@@ -88,12 +102,15 @@ class Exchange(Move):
     link: Link
 
     def transfers(self, batch: int) -> list[Transfer]:
-        site, rounds = self.source.node.features * batch * self._width, self.link.rounds
+        site, rounds = self._site(batch) * self._width, self.link.rounds
         back = [round.reversed() for round in rounds if self.source.learned]
         return [
             Transfer(int(r.sizes.sum()) * site, r.size * len(r.sizes) * site, r.size * site, r)
             for r in (*rounds, *back)
         ]
+
+    def received(self, batch: int) -> int:
+        return self.indices * self._site(batch)
 
     @property
     def indices(self) -> int:
@@ -107,23 +124,24 @@ class Exchange(Move):
 class SendBack(Exchange):
     """The transpose of an exchange: the sums in a buffer are added to their owners' parts."""
 
+    received = Move.received
+
 
 @dataclass(frozen=True, eq=False)
-class Gather(Move):
+class AllGather(Move):
     """Every device gets all parts."""
 
     parts: Parts
     final: bool  # whether they are a model's output, whose gradient all devices then have
-    repeated: bool  # whether an earlier move gathers them too, so that the compiler drops this one
 
     def transfers(self, batch: int) -> list[Transfer]:
-        parts, site = self.parts, self.source.node.features * batch
+        parts, site = self.parts, self._site(batch)
         backward = self.source.learned and not self.final
         needed, sent = len(parts.owners) * site, parts.size * self.devices * site
         if parts.mostly_padding:
             return summed(needed, self.devices) * (1 + backward)
         forward = _gathered(needed, sent, self.devices, self._width)
-        return [forward] * (not self.repeated) + [_scattered(needed, sent)] * backward
+        return [forward, *[_scattered(needed, sent)] * backward]
 
     @property
     def indices(self) -> int:

@@ -1,7 +1,6 @@
-"""A training step as a list of operations. The backward pass is that list's derivative."""
+"""The operations of a step, other than moves."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,12 +28,12 @@ class Compute:
 
     def transfers(self, batch: int) -> list[Transfer]:
         """With the sums of the gradients of weights that all devices hold."""
-        wiring = self.place.node.wiring
+        node = self.place.node
         shared = [
-            w for k, w in wiring.weights.items() if w.per == "layer" and k not in wiring.running
+            k for k in node.weights if not (self.place.parts_of(k) or k in node.wiring.running)
         ]
-        sums = [summed(math.prod(weight.shape), self.place.devices) for weight in shared]
-        moved = [move.transfers(batch) for move in self.moves if move]
+        sums = [summed(math.prod(node.weights[k]), self.place.devices) for k in shared]
+        moved = [move.transfers(batch) * move.times for move in self.moves if move]
         return [transfer for each in (*moved, *sums) for transfer in each]
 
     @property
@@ -58,7 +57,7 @@ class Compute:
         ragged, sites = isinstance(link.connectivity, Edges), link.readers.size
         connections = place.connections.size if ragged else sites * int(link.selective.size)
         sizes = sites, link.buffer_size, connections, channels, features
-        examples = self.result.layout.examples(batch)
+        examples = self.result.examples(batch)
         return Product(*sizes, examples, ragged, wiring.shares_kernel, link.in_place)
 
     @cached_property
@@ -66,9 +65,11 @@ class Compute:
         """The values that wait for the backward pass."""
         keeps, result = self.place.node.wiring.keeps, self.result
         # The compiler merges a pointwise layer with its neighbours, and works it out again.
-        if keeps == "nothing" or self.place.node.wiring.pointwise:
+        if keeps == "nothing" or self.place.node.wiring.pointwise or self.place.node.wiring.loop:
             return ()
         inputs = tuple(piece for x in self.inputs for piece in x.pieces or (x,))
+        if keeps == "result alone":
+            return (result,)
         if keeps == "result" or self.place.rectifies:
             return (*inputs, result)
         return (*inputs, Value.of(result.node, result.layout, True)) if keeps == "sums" else inputs
@@ -89,20 +90,3 @@ class Output:
 
 
 Operation = Move | Compute | Output
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    inputs: dict[str, Value]
-    layers: dict[str, tuple[Operation, ...]]  # each has one `Compute`
-
-    def __iter__(self) -> Iterator[Operation]:
-        return (operation for own in self.layers.values() for operation in own)
-
-    @cached_property
-    def computes(self) -> dict[str, Compute]:
-        return {op.place.node.name: op for op in self if isinstance(op, Compute)}
-
-    @cached_property
-    def outputs(self) -> dict[str, Output]:
-        return {op.source.node.name: op for op in self if isinstance(op, Output)}

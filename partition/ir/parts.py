@@ -1,9 +1,12 @@
 """One layer's sites, grouped by their owners."""
 
+import hashlib
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+
+from partition.dsl.connectivity import IndexSet
 
 
 class Parts:
@@ -17,6 +20,25 @@ class Parts:
         self._starts = np.cumsum(self.counts) - self.counts
         # What these sites need from other parts, so that equal layers work it out once.
         self.halos: dict[Any, Any] = {}
+        self._homes: Parts | None = None
+        self._rows: dict[IndexSet, Parts] = {}
+
+    @property
+    def homes(self) -> "Parts":
+        return self._homes or self
+
+    def rows(self, index: IndexSet) -> "Parts":
+        """The owners of a value's rows, if these are those of their homes."""
+        if index.plain:
+            return self
+        if index not in self._rows:
+            self._rows[index] = Parts(index.of_rows(self.owners), len(self.counts))
+            self._rows[index]._homes = self
+        return self._rows[index]
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.owners.data).digest()
 
     @property
     def padded(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partition.dsl.connectivity import Edges, Everything, SameSite, Window
+from partition.dsl.connectivity import Edges, Everything, Incoming, IndexSet, SameSite, Window
 from partition.dsl.graph import Graph
 from partition.dsl.nodes import LayerNode, Node
 from partition.ir.feature_groups import Reads, repeat
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     """All that a planner decides about a layer."""
 
     split: Split
-    parts: Parts  # the owners of its sites. Split by batch, it has them only in name
+    parts: Parts  # the owners of its rows' homes. By batch, it has them only in name
     # The owners of groups of the layer's features, or of a dense layer's input, or of connections.
     work: Parts | None = None
     scatter: bool = False  # whether a dense layer's sums go only to their owners
@@ -48,12 +48,14 @@ def possible_splits(graph: Graph, node: LayerNode, whole: bool) -> tuple[Split, 
         return Split.OUTPUTS, Split.INPUTS
     if wiring.pointwise and whole:
         return Split.OUTPUTS, Split.NONE
-    divisible = wiring.product and node.name not in graph.tied
+    divisible = wiring.product and node.index.plain and not wiring.tied_to
+    divisible &= node.name not in graph.tied
+    batched = all(x.batched for x in (node, *graph.sources(node))) and not wiring.loop
     allowed = {
         Split.OUTPUTS: True,
         Split.FEATURES: divisible,
         Split.CONNECTIONS: divisible and isinstance(node.connectivity, Edges),
-        Split.BATCH: all(weight.per == "layer" for weight in wiring.weights.values()),
+        Split.BATCH: batched and all(weight.per == "layer" for weight in wiring.weights.values()),
     }
     return tuple(filter(allowed.get, allowed))
 
@@ -61,13 +63,15 @@ def possible_splits(graph: Graph, node: LayerNode, whole: bool) -> tuple[Split, 
 def parts_above(node: LayerNode, earlier: Mapping[str, "Placement"]) -> list[Parts | None]:
     """The owners of each of a layer's inputs, or None if it is given to the devices or is whole."""
     places = map(earlier.get, node.inputs)
-    return [place.choice.parts if place and place.result_parts else None for place in places]
+    return [place.owners if place and place.result_parts else None for place in places]
 
 
 def products(node: LayerNode, source: Node) -> float:
     """A layer's multiply-adds for one example. Other arithmetic counts one for each value read."""
     if isinstance(node.connectivity, Everything):
-        return math.prod(node.weights["kernel"])
+        return math.prod(source.shape) * node.sites
+    if graph := node.wiring.graph:
+        return len(graph.columns) * node.features
     taps = (source if node.wiring.writes else node).sites * node.connectivity.size
     return taps * node.features * (source.features if mixes(node) else 1)
 
@@ -75,16 +79,21 @@ def products(node: LayerNode, source: Node) -> float:
 def mixes(node: LayerNode) -> bool:
     """Whether each feature of a layer is made of all the features that it reads."""
     connected = isinstance(node.connectivity, Window | Edges | Everything)
-    return connected and bool(node.weights or node.wiring.tied_to)
+    return node.wiring.linear or (connected and bool(node.wiring.weights))
 
 
 class Placement:
     """What follows from a choice.
 
-    `parts` are those of the layer's sites; split by batch, each device is the lone owner of all.
+    `parts` are those of the layer's rows; split by batch, each device is the lone owner of all.
     The arithmetic and the kernel are divided into the units of `work`, with `groups` of them for a
-    site. `reads` says what a unit reads of each input, and `adds_to` which sites get its sums.
+    site. `reads` says what each of the `readers` reads of each input, and `adds_to` which sites get
+    a unit's sums.
     """
+
+    choice: Choice
+    split: Split
+    work: Parts
 
     def __init__(
         self,
@@ -93,16 +102,29 @@ class Placement:
         sources: Sequence[Node],
         earlier: Mapping[str, "Placement"],
     ) -> None:
-        self.node, self.choice, self.source = node, choice, sources[0]
-        self.split, self.devices = split, _ = choice.split, len(choice.parts.counts)
-        self.parts = parts = lone(node.sites) if split is Split.BATCH else choice.parts
         wiring = node.wiring
+        if leader := earlier[wiring.follows] if wiring.follows else None:
+            choice = leader.choice
+            choice = choice._replace(work=leader.work) if leader.split is Split.INPUTS else choice
+        self.node, self.choice, self.source = node, choice, next(iter(sources), node)
+        self.split, self.devices = split, _ = choice.split, len(choice.parts.counts)
+        self.owners = choice.parts.rows(node.index)
+        homes = lone(node.homes) if split is Split.BATCH else choice.parts
+        self.parts = parts = homes.rows(node.index)
         summed = split is Split.INPUTS and not (wiring.writes or choice.scatter)
         self.result_parts = None if summed or split is Split.NONE else parts
 
-        self.reads: Sequence[Reads | Everything] = wiring.reads
+        self.reads: Sequence[Reads | Everything] = [
+            SameSite() if isinstance(reads, Incoming) else reads for reads in wiring.reads
+        ]
         self.adds_to: Window | Targets | None = wiring.writes
         self.work, self.work_sites = choice.work or parts, node.sites
+        if wiring.graph:
+            self.work, self.work_sites = homes, node.homes
+        if wiring.loop and wiring.crosses in ("sequence", "all"):
+            steps = 1 if wiring.leaves else wiring.loop.steps
+            self.work = homes.rows(node.index._replace(steps=steps))
+            self.work_sites = len(self.work.owners)
         if split is Split.INPUTS:
             tied = earlier[wiring.tied_to].parts if wiring.tied_to else None
             self.work = choice.work or tied or parts_above(node, earlier)[0] or self._beneath()
@@ -115,6 +137,9 @@ class Placement:
         if self.groups > 1:
             assert isinstance(self.reads[0], Window | SameSite | Edges)
             self.reads = (repeat(self.reads[0], self.work_sites, self.groups),)
+        self.readers = [
+            self.connections if isinstance(reads, Incoming) else self.work for reads in wiring.reads
+        ]
 
     @property
     def in_place(self) -> bool:
@@ -145,22 +170,22 @@ class Placement:
     @property
     def unit_owners(self) -> np.ndarray:
         """[site, group]: who computes each group of the layer's features."""
-        parts = self.work if self.split is Split.FEATURES else self.choice.parts
+        parts = self.work if self.split is Split.FEATURES else self.owners
         return parts.owners.reshape(-1, self.node.sites).T
 
     @cached_property
     def connections(self) -> Parts:
         """A graph's connections, each with its unit of work, so that only parts are padded."""
-        edges = self.reads[0]
+        edges = self.node.wiring.graph or self.reads[0]
         assert isinstance(edges, Edges)
         if self.split is Split.CONNECTIONS and self.choice.work:
             return self.choice.work
-        return Parts(np.repeat(self.work.owners, edges.degrees), len(self.work.counts))
+        return self.work.rows(IndexSet(edges))
 
     @property
     def load(self) -> Parts:
         """The units of equal work: a graph's connections, and otherwise those of `work`."""
-        graph = isinstance(self.node.connectivity, Edges) and self.node.connectivity.size
+        graph = self.node.edges and self.node.edges.size
         return self.connections if graph else self.work
 
     def parts_of(self, weight: str) -> Parts | None:

@@ -23,6 +23,10 @@ def pieces(x: Buffer) -> tuple[Array, ...]:
     return x if isinstance(x, Haloed) else (x,)
 
 
+def lengths(x: Buffer, axis: int = 0) -> tuple[int, ...]:
+    return tuple(piece.shape[axis] for piece in pieces(x))
+
+
 def joined(x: Buffer) -> Array:
     return jnp.concatenate(x) if isinstance(x, Haloed) else x
 

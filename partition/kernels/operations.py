@@ -1,5 +1,6 @@
 """The differentiable operations, with backward passes that keep no patches."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from partition.hardware.chips import CHIPS
-from partition.kernels.buffers import Buffer, pieces
+from partition.kernels.buffers import Buffer, lengths, pieces
 from partition.kernels.choice import KernelBackend
 from partition.kernels.forms import Form, gradient, linear
 from partition.kernels.order import after
@@ -50,6 +51,12 @@ def transposed_product(
     return gradient(_Product(backend, False), _X, table, like, (w, None), x)
 
 
+def linear_product(backend: KernelBackend, x: Array, w: Array, bias: Array, rectify: bool) -> Array:
+    """y[s, f, b] = bias[f] + Σ over c of w[c, f] x[s, c, b]"""
+    x, w, bias = vary_alike(x, w, bias)
+    return _product(_Linear(backend, False), rectify, (), x.astype(backend.dtype), w, bias)
+
+
 def with_huge_pages(backend: KernelBackend, x: Array) -> Array:
     """`x`. The program that computes it asks for huge pages for all its temporary memory."""
     return after(backend.run("huge_pages"), x)
@@ -82,6 +89,8 @@ def transpose(backend: KernelBackend, x: Array, leading: int = 1) -> Array:
 
     It keeps all axes, since XLA copies a result that it must reshape to one with an axis of size 1.
     """
+    if 1 in (math.prod(x.shape[:leading]), math.prod(x.shape[leading:])):  # nothing moves
+        return x.reshape(*x.shape[leading:], *x.shape[:leading])
     there, back = (
         partial(backend.run, "transpose", leading=n) for n in (leading, x.ndim - leading)
     )
@@ -103,6 +112,9 @@ class _Product(Form):
     def batch_axes(self) -> tuple[int | None, ...]:
         return 0 if self.batch_first else 2, None, 2
 
+    def result_shape(self, x: Buffer, bias: Array) -> tuple[int, ...]:
+        return *bias.shape, pieces(x)[0].shape[0 if self.batch_first else 2]
+
     def along(self, argument: int) -> Form:
         return replace(self, biased=self.biased and argument != _X)
 
@@ -110,11 +122,28 @@ class _Product(Form):
         x, (w, bias), y = arguments
         run = partial(self.backend.run, batch_first=self.batch_first)
         if by == _X:
-            return run("input_gradient", fixed, w, y, inputs=_sizes(x, int(self.batch_first)))
+            return run("input_gradient", fixed, w, y, inputs=lengths(x, int(self.batch_first)))
         if by == _Y:
             bias = bias if self.biased and bias is not None else zeros(y.shape[:2], w)
             return run("forward", fixed, x, w, bias, rectify=self.fused)
         dw, dbias = run("weight_gradient", fixed, x, y, shape=w.shape)
+        return dw, None if bias is None else dbias if self.biased else jnp.zeros_like(dbias)
+
+
+@dataclass(frozen=True)
+class _Linear(_Product):
+    """The same with one matrix for all sites, each of which reads itself."""
+
+    def result_shape(self, x: Any, bias: Array) -> tuple[int, ...]:
+        return len(x), len(bias), x.shape[2]
+
+    def gradient(self, by: int, fixed: Any, *arguments: Any) -> Any:
+        (x, (w, bias), y), run = arguments, self.backend.run
+        if by == _X:
+            return run("linear", y, w.T, None, rectify=False)
+        if by == _Y:
+            return run("linear", x, w, bias if self.biased else None, rectify=self.fused)
+        dw, dbias = run("linear_gradient", x, y)
         return dw, None if bias is None else dbias if self.biased else jnp.zeros_like(dbias)
 
 
@@ -134,7 +163,7 @@ def _product_tangent(form: _Product, rectify: bool, y: Array, operands: Any, tan
 def _product(
     form: _Product, rectify: bool, table: Table, x: Buffer, w: Array, bias: Array
 ) -> Array:
-    shape = *bias.shape, pieces(x)[0].shape[0 if form.batch_first else 2]
+    shape = form.result_shape(x, bias)
     y = gradient(replace(form, fused=rectify), _Y, table, x, (w, bias), partial(zeros, shape, w))
     return y.astype(form.backend.dtype)
 
@@ -162,7 +191,7 @@ class _Pool(Form):
     def gradient(self, by: int, fixed: Any, *arguments: Any) -> Any:
         (table, values), (x, y) = fixed, arguments
         if by == 0:
-            return self.backend.run("pool_gradient", table, values, y, inputs=_sizes(x))
+            return self.backend.run("pool_gradient", table, values, y, inputs=lengths(x))
         if values is None:
             return self.backend.run("pool", table, x, largest=False)
         return replace(self.backend, cpu=Portable(CHIPS["cpu"])).run("pick", table, values, x)
@@ -181,7 +210,3 @@ def _largest(backend: KernelBackend, table: Array, x: Buffer) -> Array:
 
 def _as(dtype: Any, x: Buffer) -> Buffer:
     return jax.tree.map(lambda piece: piece.astype(dtype), x)
-
-
-def _sizes(x: Buffer, axis: int = 0) -> tuple[int, ...]:
-    return tuple(piece.shape[axis] for piece in pieces(x))

@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from jax import Array
 
     from partition.kernels.buffers import Buffer
-    from partition.kernels.ragged import Table
+    from partition.kernels.ragged import End, Ragged, Table
 
 
 class Backend(Protocol):
-    """Results are float32. `inputs` are the sites of a part, and of its halo if that lies apart.
+    """Results are float32. `inputs` and `rows` are the sites of a part and of a halo apart.
 
     The first three are the gradients of Σ y·(w x + bias) by y, by x, and by w and the bias.
     """
@@ -30,6 +30,26 @@ class Backend(Protocol):
     ) -> tuple[Array, Array]: ...
 
     def dense(self, a: Array, b: Array, *, sums: str) -> Array: ...
+
+    def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array: ...
+
+    def linear_gradient(self, x: Array, dy: Array) -> tuple[Array, Array]: ...
+
+    def propagate(
+        self, graph: Ragged, x: Buffer, w: Array, *, rows: tuple[int, ...], backwards: bool
+    ) -> Buffer: ...
+
+    def propagation_gradient(
+        self, graph: Ragged, x: Buffer, dy: Array, *, shape: tuple[int, ...]
+    ) -> Array: ...
+
+    def gather(self, sites: Array, x: Buffer) -> Array: ...
+
+    def aggregate(self, end: End, e: Array, *, rows: tuple[int, ...]) -> Buffer: ...
+
+    def largest(self, targets: End, e: Array) -> Array: ...
+
+    def softmax(self, targets: End, e: Array) -> Array: ...
 
     def pool(self, table: Array, x: Buffer, *, largest: bool) -> Array: ...
 

@@ -15,5 +15,20 @@ class Ragged(NamedTuple):
     readers: Array  # [connections]: `targets`, in that order
     source_starts: Array  # [inputs + 1]: where each input site's begin in `by_source`
 
+    def towards(self, sources: bool) -> tuple[Array, Array, Array | None]:
+        """For sums at one end: the starts of its rows, the sites that they read, and the numbers of
+        their connections unless those are in order."""
+        if sources:
+            return self.source_starts, self.readers, self.by_source
+        return self.starts, self.sources, None
+
+
+class End(NamedTuple):
+    """The sites at one end of those connections: their targets, or their sources."""
+
+    sites: Array  # [connections]: that of each
+    starts: Array  # [sites + 1]: where each site's connections begin in the `order`
+    order: Array | None = None  # [connections]: their numbers, unless they are in order already
+
 
 Table = Array | Ragged

@@ -1,6 +1,7 @@
 """Owners that come from outside: pinned by the user, or as a saved plan holds them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from partition.dsl.graph import Graph
 from partition.dsl.nodes import LayerNode, Node
 from partition.errors import UsageError
 from partition.ir.feature_groups import most_groups
-from partition.ir.parts import Parts
+from partition.ir.parts import Parts, cut_line
 from partition.ir.placement import Choice, Split, possible_splits
 
 
@@ -35,7 +36,25 @@ def check_owners(place: str, node: Node, owners: Any, devices: int) -> np.ndarra
     return np.broadcast_to(owners, node.grid)
 
 
-def encode(choice: Choice) -> dict[str, Any]:
+def pinned_parts(node: Node, given: Any, devices: int) -> Parts:
+    """The owners of the homes of a layer's rows, from those of the rows."""
+    rows = check_owners("owners", node, given, devices).ravel()
+    if node.index.plain:
+        return Parts(rows, devices)
+    homes, owners = node.index.of_rows(np.arange(node.homes)), cut_line(node.homes, devices)
+    owners[homes] = rows
+    if len(wrong := np.flatnonzero(owners[homes] != rows)):
+        rule = "a target's connections lie together" if node.index.edges else "time is never split"
+        raise UsageError(
+            f"owners[{node.name!r}] puts rows of site {homes[wrong[0]]} on the devices "
+            f"{rows[wrong[0]]} and {owners[homes[wrong[0]]]}, but {rule}; give them one device"
+        )
+    return Parts(owners, devices)
+
+
+def encode(choice: Choice, like: str | None = None) -> dict[str, Any]:
+    """`like` names an earlier layer with the same owners."""
+
     def runs(parts: Parts) -> dict[str, list[int]]:
         starts = np.flatnonzero(np.diff(parts.owners, prepend=-1))
         lengths = np.diff(starts, append=len(parts.owners))
@@ -43,10 +62,22 @@ def encode(choice: Choice) -> dict[str, Any]:
 
     work = {"work": runs(choice.work)} if choice.work else {}
     scatter = {"scatter": True} if choice.scatter else {}
-    return {"split": choice.split.value, **runs(choice.parts), **work, **scatter}
+    return {
+        "split": choice.split.value,
+        **({"like": like} if like else runs(choice.parts)),
+        **work,
+        **scatter,
+    }
 
 
-def decode(entry: Any, graph: Graph, node: LayerNode, whole: bool, devices: int) -> Choice:
+def decode(
+    entry: Any,
+    graph: Graph,
+    node: LayerNode,
+    whole: bool,
+    devices: int,
+    earlier: Mapping[str, Choice],
+) -> Choice:
     def check(right: object) -> None:
         if not right:
             raise ValueError(f"the split or the owners do not fit layer {node.name!r}")
@@ -71,4 +102,6 @@ def decode(entry: Any, graph: Graph, node: LayerNode, whole: bool, devices: int)
         divided = node if split is Split.FEATURES else graph.sources(node)[0]
         work = parts(entry["work"], divided.sites, divided.features)
         check(len(work.owners) // divided.sites <= most_groups(node.connectivity, divided.features))
-    return Choice(split, parts(entry, node.sites, 1), work, scatter)
+    own = earlier[entry["like"]].parts if "like" in entry else parts(entry, node.homes, 1)
+    check(len(own.owners) == node.homes)
+    return Choice(split, own, work, scatter)

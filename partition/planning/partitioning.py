@@ -15,7 +15,9 @@ from partition.ir.layouts import DTYPE_BYTES
 from partition.ir.lowering import lower
 from partition.ir.parts import Parts
 from partition.ir.placement import Choice, Placement, parts_above
+from partition.ir.steps import Step
 from partition.planning.cost.totals import Costs
+from partition.planning.recomputing import fitted
 
 MOST_DEVICES = 65_536
 MOST_SITES_IN_ALL = 1_000_000_000
@@ -38,7 +40,7 @@ class Settings(NamedTuple):
         nodes = graph_of(model).nodes.values()
         for node in nodes:
             whole_number(f"the number of sites in {node.name!r}", node.sites, most=MOST_SITES)
-        sites = sum(node.sites for node in nodes)
+        sites = sum(node.homes for node in nodes)
         whole_number("the number of sites in all layers", sites, most=MOST_SITES_IN_ALL)
         check_name("dtype", dtype, DTYPE_BYTES)
         devices = whole_number("devices", devices, most=MOST_DEVICES)
@@ -53,13 +55,25 @@ class Partitioning:
         self.model, self.graph, self.settings = model, graph_of(model), settings
         self.devices, self.batch_size, self.hardware, self.dtype = settings
         self.placements: dict[str, Placement] = {}
+        known: dict[bytes, Parts] = {}  # equal owners are one object, whose halos are found once
         for node in self.graph.layers:
             choice, sources = (
                 decide(node, parts_above(node, self.placements)),
                 self.graph.sources(node),
             )
+            choice = choice._replace(parts=known.setdefault(choice.parts.digest, choice.parts))
             self.placements[node.name] = Placement(node, choice, sources, self.placements)
-        self.step = lower(self.graph, self.placements, self.devices, self.dtype)
+        self.plain_step = lower(self.graph, self.placements, self.devices, self.dtype)
+
+    @cached_property
+    def step(self) -> Step:
+        """With some layers recomputed, if only that makes it fit."""
+
+        def excess(step: Step) -> int:
+            costs = Costs(self.graph, step, *self.settings)
+            return sum(costs.memory) - costs.capacity()
+
+        return fitted(self.plain_step, self.batch_size, self.hardware, excess)
 
     @cached_property
     def costs(self) -> Costs:
@@ -75,7 +89,7 @@ class Partitioning:
             split, parts, work, scatter = place.choice
             digest.update(f"{split} {scatter}".encode())
             for each in (parts, work or place.work):
-                digest.update(each.owners.data)
+                digest.update(each.digest)
         return digest.digest()
 
     def __eq__(self, other: object) -> bool:

@@ -12,7 +12,7 @@ from partition.ir.parts import Parts, cut_line
 from partition.ir.placement import Choice, possible_splits
 from partition.planning.cut.hosts import number_devices
 from partition.planning.cut.owners import Owners
-from partition.planning.cut.spaces import reads_own_site
+from partition.planning.cut.spaces import shares_homes
 from partition.planning.partitioning import Partitioning, Settings
 from partition.planning.search import quickest_splits
 from partition.planning.splits import Splitter
@@ -34,8 +34,13 @@ def partition(
         node = graph.nodes[name]
         assert isinstance(node, LayerNode)
         sources = graph.sources(node)
-        if reads_own_site(node, sources[0]) and any(above):
-            return next(filter(None, above))
+        alike = [
+            (not x.batched, parts.homes)
+            for i, (x, parts) in enumerate(zip(sources, above, strict=True))
+            if parts and shares_homes(node, i, x) and not node.wiring.graph
+        ]
+        if alike:  # a constant goes where it is read
+            return min(alike, key=lambda each: each[0])[1]
         if isinstance(node.connectivity, Flat) and not owners.is_cut(node):
             pieces = [  # each value stays where it is
                 np.repeat(parts.owners if parts else cut_line(x.sites, devices), x.features)
@@ -54,7 +59,9 @@ def partition(
     followed = any(len(parts.counts) == devices for parts in (earlier or {}).values())
     if pinned or (followed and graph.edges):  # their numbers are settled
         return found
-    if (numbers := number_devices(found.step, devices, settings.hardware.devices_per_host)) is None:
+    if (
+        numbers := number_devices(found.plain_step, devices, settings.hardware.devices_per_host)
+    ) is None:
         return found
 
     @cache

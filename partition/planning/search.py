@@ -41,7 +41,8 @@ class _Way(NamedTuple):
 def quickest_splits(graph: Graph, settings: Settings, options: Options) -> dict[str, Choice]:
     lowering, clock = Lowering(graph, settings.devices, settings.dtype), Clock(*settings)
     reads = {
-        node.name: [*node.inputs, *filter(None, [node.wiring.tied_to])] for node in graph.layers
+        node.name: [*node.inputs, *filter(None, [node.wiring.follows or node.wiring.tied_to])]
+        for node in graph.layers
     }
     last_reader = {source: name for name, sources in reads.items() for source in sources}
 
@@ -52,7 +53,7 @@ def quickest_splits(graph: Graph, settings: Settings, options: Options) -> dict[
         by_batch = any(x.layout.by_batch for x in sources)
         for choice in options(node, parts_above(node, earlier), by_batch):
             place = Placement(node, choice, graph.sources(node), earlier)
-            value, operations = lowering.layer(place, sources)
+            value, operations = lowering.layer(place, sources, {})
             found.append((_Made(value, place), cache(lambda own=operations: sum(clock.layer(own)))))
         return found
 

@@ -31,7 +31,7 @@ class Splitter:
         tile = CHIPS[platform_of(hardware)].tile[1]
         room = padded(math.ceil(batch / devices), tile) * devices
         self._batch_divides = devices > 1 and room < 2 * padded(batch, tile)
-        work = {node.name: products(node, graph.sources(node)[0]) for node in graph.layers}
+        work = {node.name: products(node, graph.source(node)) for node in graph.layers}
         total = max(sum(work.values()), 1)
         self._shares = {name: each / total for name, each in work.items()}
 
@@ -42,6 +42,8 @@ class Splitter:
         splits = possible_splits(self._graph, node, not any(above))
         if Split.NONE in splits:
             return [Choice(Split.NONE, parts)]
+        if node.wiring.follows:  # its placement takes the choice of that layer
+            return [Choice(splits[0], parts)]
         if isinstance(node.connectivity, Everything):
             return self._dense(node, above[0], parts)
         choice = Choice(splits[0], parts)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from partition.ir.moves import (
+    AllGather,
     Exchange,
     FromBatch,
-    Gather,
     Move,
     Scatter,
     SendBack,
@@ -26,6 +27,8 @@ from partition.runtime.devices import PART
 from partition.runtime.messages import all_gather, all_to_all, permute
 from partition.runtime.tables import Tables
 
+RECEIVED = "received"  # the name of what comes from other devices
+
 
 class Mover(NamedTuple):
     """For the moves of one layer."""
@@ -38,7 +41,10 @@ class Mover(NamedTuple):
         """The padding of the result may hold anything."""
         if not move.result.layout.batch_first:
             x = x.astype(jnp.float32)
-        return _move(move, self, self.tables["links"].get(move.key), x)
+        y = _move(move, self, self.tables["links"].get(move.key), x)
+        # An exchange marks only its halo.
+        marked = type(move) in (Take, Exchange) or move.devices == 1
+        return y if marked else checkpoint_name(y, RECEIVED)
 
 
 @singledispatch
@@ -66,7 +72,8 @@ def _exchange(move: Exchange, _: Mover, tables: Tables, part: Array) -> Buffer:
     rounds = move.link.rounds
     part, sent = linear(_and_some, _add_some, part, tables["send"])
     outgoing = zip(lax.split(sent, [round.size for round in rounds]), rounds, strict=True)
-    buffer = Haloed(part, jnp.concatenate([permute(x, r.pairs, move.dtype) for x, r in outgoing]))
+    halo = jnp.concatenate([permute(x, r.pairs, move.dtype) for x, r in outgoing])
+    buffer = Haloed(part, checkpoint_name(halo, RECEIVED))
     return buffer if move.link.apart else joined(buffer)
 
 
@@ -92,7 +99,7 @@ def _send_back(move: SendBack, _: Mover, tables: Tables, buffer: Array) -> Array
 
 
 @_move.register
-def _gather(move: Gather, _: Mover, tables: Tables, part: Array) -> Array:
+def _gather(move: AllGather, _: Mover, tables: Tables, part: Array) -> Array:
     to = "invarying" if move.final else "varying"
     if not move.parts.mostly_padding:
         return take(all_gather(part, to, move.dtype), tables["gather"])

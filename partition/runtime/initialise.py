@@ -5,9 +5,11 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
 from partition.dsl.connectivity import Edges, Everything, Window
@@ -26,18 +28,34 @@ _BLOCK_WEIGHTS = 1 << 18
 Draw = Callable[[Block, Array], Array]
 
 
-def initialise(place: Placement, tables: Tables, key: Array) -> dict[str, Array]:
-    def key_of(name: str) -> Array:
-        return random.fold_in(key, jnp.uint32(zlib.crc32(f"{place.node.name}/{name}".encode())))
+def salts(place: Placement) -> dict[str, np.ndarray]:
+    """What makes the keys of a layer's weights its own."""
+    node = place.node
+    return {k: np.array(zlib.crc32(f"{node.name}/{k}".encode()), np.uint32) for k in node.weights}
 
+
+def drawing(place: Placement) -> Any:
+    """Layers that agree in this, and in their tables, differ only in their salts."""
+    wiring = place.node.wiring
+    return place.source.shape, place.node.shape, place.split, layouts(place), wiring
+
+
+def initialise(
+    place: Placement, tables: Tables, key: Array, salts: dict[str, Array]
+) -> dict[str, Array]:
     return {
-        name: _weight(place, tables, key_of(name), name, layout)
+        name: _weight(place, tables, random.fold_in(key, salts[name]), name, layout)
         for name, layout in layouts(place).items()
     }
 
 
 def _weight(place: Placement, tables: Tables, key: Array, name: str, layout: WeightLayout) -> Array:
     init = place.node.wiring.weights[name].init
+    if start := place.node.wiring.start:
+        whole = jnp.asarray(start.array)
+        if not isinstance(layout, Rows):
+            return whole
+        return take(whole.reshape(layout.sites, -1), tables["sites"]).reshape(layout.leaf_shape)
     if not isinstance(layout, Rows):
         if callable(init):
             return _call(place, name, layout.shape, key)
@@ -147,7 +165,14 @@ def _dense(place: Placement, key: Array) -> Draw:
     sites, channels = place.source.sites, place.source.features
     width = channels // place.groups
 
+    # The user's initialiser gives the whole matrix, so each device has that for a moment.
+    own = place.node.wiring.weights["kernel"].init
+    whole = _call(place, "kernel", (inputs, outputs), key) if own else None
+
     def matrix(rows: Array, columns: Array) -> Array:
+        if whole is not None:
+            return take(take(whole, rows).T, columns).T
+
         def weight(row: Array, column: Array) -> Array:
             return random.normal(random.fold_in(random.fold_in(key, row), column), (), jnp.float32)
 

@@ -37,7 +37,7 @@ from partition.storage import SavedNetwork, write_network
 
 
 class Table(nnx.Variable[jax.Array]):
-    """An index table. As a variable it reaches `jit` as an argument, and is not baked in."""
+    """A table of indices or of constants. As a variable it reaches `jit` as an argument, and is not baked in."""
 
 
 class Feeds:
@@ -99,7 +99,7 @@ class Network(nnx.Module):
             running = path[1].key in inside(plan).graph.running.get(path[0].key, ())
             return variable(nnx.BatchStat if running else nnx.Param, spec, value)
 
-        weights = program.compiled.initialise(tables, key) if _draw else program.abstract_weights()
+        weights = program.draw(tables, key) if _draw else program.abstract_weights()
         self.layers = nnx.data(jax.tree.map_with_path(weight, program.specs(weights), weights))
         self.tables = nnx.data(
             jax.tree.map(lambda spec, t: variable(Table, spec, t), program.table_specs, tables)
@@ -210,7 +210,7 @@ class Network(nnx.Module):
 
     def _view(self, layer: str, leaves: dict[str, Any]) -> dict[str, jax.Array]:
         whole = spans_processes(self._program.mesh) and not self._is_traced(leaves)
-        return self._program.compiled.view(layer, whole, leaves, _values(self.tables[layer]))
+        return self._program.compiled.view(layer, whole, leaves, _values(self.tables))
 
     def as_weights(self, state: Mapping[str, Any]) -> dict[str, dict[str, jax.Array]]:
         """A tree like this network's `nnx.Param` state, such as its gradient, in the names and

@@ -17,12 +17,13 @@ from partition.planning.partitioning import Partitioning
 from partition.runtime.buckets import one_for_each_replica, stacked
 from partition.runtime.devices import REPLICA, along
 from partition.runtime.ends import Ends, Fed
-from partition.runtime.initialise import initialise
+from partition.runtime.initialise import drawing, initialise, salts
 from partition.runtime.interpreter import ByLayer, Interpreter
 from partition.runtime.tables import Recipe, Tables, recipes, sites_of
 from partition.runtime.weights import Rows, WeightLayout, layouts
 
 KEPT_PROGRAMS = 4  # whose compiled code outlives their networks
+_MANY_ALIKE = 3
 
 
 class Summing(NamedTuple):
@@ -74,13 +75,26 @@ class Program:
         }
         return covers | {name: recipes(own, cuda) for name, own in step.layers.items()}
 
+    @cached_property
+    def _distinct(self) -> dict[Recipe, str]:
+        """A name for each table that a network holds."""
+        recipes = dict.fromkeys(jax.tree.leaves(self._recipes))
+        return {recipe: str(number) for number, recipe in enumerate(recipes)}
+
+    @cached_property
+    def _table_names(self) -> Tables:
+        return jax.tree.map(self._distinct.__getitem__, self._recipes)
+
+    def by_layer(self, tables: Tables) -> Tables:
+        return jax.tree.map(tables.__getitem__, self._table_names)
+
     @property
     def ends(self) -> Ends:
         return Ends(self.mesh)
 
     @property
     def table_specs(self) -> Any:
-        return jax.tree.map(lambda recipe: along(self.mesh, recipe.axis).spec, self._recipes)
+        return {name: along(self.mesh, x.axis).spec for x, name in self._distinct.items()}
 
     def shardings(self, weights: Any) -> dict[str, dict[str, NamedSharding]]:
         """For some or all weights, given as any tree `{layer: names}`."""
@@ -105,7 +119,7 @@ class Program:
 
     def make_tables(self, *, traced: bool) -> Tables:
         make = Recipe.when_run if traced else Recipe.now
-        return jax.tree.map(lambda recipe: make(recipe, self.mesh), self._recipes)
+        return {name: make(recipe, self.mesh) for recipe, name in self._distinct.items()}
 
     def abstract_weights(self) -> Any:
         """What `initialise` gives, as shapes."""
@@ -116,16 +130,35 @@ class Program:
 
         return jax.tree.map(abstract, self.layouts)
 
-    def initialise(self, tables: Tables, key: Array) -> ByLayer:
-        def body(tables: Tables, key: Array) -> ByLayer:
-            places = self.plan.placements
-            return {name: initialise(places[name], tables[name], key) for name in self.layouts}
+    def draw(self, tables: Tables, key: Array) -> ByLayer:
+        """The first weights. Layers that are drawn alike share one program, and the rest another."""
+        places, kinds = self.plan.placements, list[tuple[Any, list[str]]]()
+        for name in self.layouts:
+            kind = drawing(places[name]), self._table_names[name]
+            if not (alike := next((names for each, names in kinds if each == kind), [])):
+                kinds.append((kind, alike))
+            alike.append(name)
+        groups = [names for _, names in kinds if len(names) >= _MANY_ALIKE]
+        rest = self.layouts.keys() - {name for names in groups for name in names}
+        weights = self.compiled.initialise(tables, key, {k: salts(places[k]) for k in rest})
+        for names in groups:
+            for name in names:
+                drawn = self.compiled.initialise(tables, key, {names[0]: salts(places[name])})
+                weights[name] = drawn[names[0]]
+        return weights
 
-        specs, result = (self.table_specs, PartitionSpec()), self.specs(self.layouts)
-        return jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=result)(tables, key)
+    def initialise(self, tables: Tables, key: Array, salts: ByLayer) -> ByLayer:
+        def body(tables: Tables, key: Array, salts: ByLayer) -> ByLayer:
+            places, tables = self.plan.placements, self.by_layer(tables)
+            return {k: initialise(places[k], tables[k], key, own) for k, own in salts.items()}
+
+        specs, result = (self.table_specs, PartitionSpec(), PartitionSpec()), self.specs(salts)
+        draw = jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=result)
+        return draw(tables, key, salts)
 
     def view(self, layer: str, whole: bool, weights: dict[str, Array], tables: Tables) -> Any:
         """One layer's weights as users see them: in slabs, unless they must be `whole`."""
+        tables = self.by_layer(tables)[layer]
         found = {k: self.layouts[layer][k].view(self.mesh, tables, x) for k, x in weights.items()}
         whole = whole and not self.mesh.explicit_axes  # on which they are so already
         return jax.lax.with_sharding_constraint(found, along(self.mesh, None)) if whole else found
@@ -155,6 +188,7 @@ class Program:
         }
 
         def on_device(weights: ByLayer, stacks: ByLayer, tables: Tables, own: Any, key: Any) -> Any:
+            tables = self.by_layer(tables)
             own = {
                 k: ends.arrive(step.inputs[k], inputs[k], x, tables.get(k), self.backend)
                 for k, x in own.items()

@@ -1,10 +1,12 @@
 """A layer's placement as index tables. They are data, so that every device runs one program.
 
-Every table is int32, has one shape on all devices, and is padded with -1. A layer has
+Every table has one shape on all devices, and is padded with -1. Layers share equal ones. A layer has
 
     sites        [part]         the global number of each site that this device owns
     work         [work]         the same for its units of work, if those are not its sites
     connections  [connections]  the same for a graph's connections
+    graph        starts, targets   of those connections, as in a `Ragged`
+    data         [part or connections, ...]  the rows of a constant, or a matrix's values
     degrees      [work]         if hubs are divided, the connections of each unit's whole site
     groups       {width: [n]}   a custom layer's slots, by their padded number of connections
 
@@ -23,7 +25,6 @@ and each of its `links` (one for each input, "inner" and "output") has some of
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -31,11 +32,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from partition.dsl.arrays import Data
 from partition.dsl.connectivity import Edges
 from partition.ir.hubs import Targets
 from partition.ir.layouts import Cover
 from partition.ir.links import Link, Route
-from partition.ir.moves import Exchange, FromBatch, Gather, Move, Scatter, Take, ToBatch
+from partition.ir.moves import AllGather, Exchange, FromBatch, Move, Scatter, Take, ToBatch
 from partition.ir.operations import Compute, Operation, Output
 from partition.ir.parts import Parts
 from partition.ir.placement import Placement, Split
@@ -47,14 +49,16 @@ Tables = dict[str, Any]
 
 @dataclass(frozen=True)
 class Recipe:
-    """A table's shape on one device, and how to make its filled rows for a given device."""
+    """A table's shape on one device, whose filled rows are `rows(*arguments, device)`."""
 
     shape: tuple[int, ...]
-    rows: Callable[[int], np.ndarray]
+    rows: Callable[..., np.ndarray]
+    arguments: tuple[Any, ...]
     axis: str | None = PART  # None for a table that is the same on all devices
+    dtype: Any = np.int32
 
     def make(self, device: int) -> np.ndarray:
-        return _pad(self.rows(int(device)), self.shape[0])
+        return _pad(self.rows(*self.arguments, int(device)), self.shape[0], self.dtype)
 
     def now(self, mesh: Mesh | AbstractMesh) -> jax.Array:
         if self.axis:
@@ -66,7 +70,7 @@ class Recipe:
         spec = along(mesh, self.axis).spec
 
         def body() -> jax.Array:
-            result = jax.ShapeDtypeStruct(self.shape, np.int32)
+            result = jax.ShapeDtypeStruct(self.shape, self.dtype)
             device = jax.lax.axis_index(PART) if spec else jnp.int32(0)
             return jax.pure_callback(self.make, result, device, vmap_method="sequential")
 
@@ -84,18 +88,24 @@ def recipes(operations: Sequence[Operation], cuda: bool = False) -> Tables:
     tables: Tables = {"sites": sites_of(place.parts), "links": links}
     if place.split in (Split.INPUTS, Split.FEATURES):
         tables["work"] = sites_of(place.work)
-    if isinstance(edges := place.node.connectivity, Edges):
+    wiring = place.node.wiring
+    if wiring.graph:
+        tables["graph"] = _targets(wiring.graph, place.work, place.connections.size)
+    elif edges := place.node.edges:
         tables["connections"] = sites_of(place.connections)
-        if place.node.wiring.sitewise:
+        if wiring.sitewise:
             tables["groups"] = _groups(edges, place.parts)
         if isinstance(targets := place.adds_to, Targets):
-            degrees = edges.degrees[targets.sites]
-            tables["degrees"] = Recipe((place.work.size,), lambda d: degrees[place.work.sites(d)])
+            tables["degrees"] = Recipe((place.work.size,), _degrees, (edges, targets, place.work))
+    if data := wiring.data:
+        rows = place.connections if wiring.graph else place.parts
+        shape = rows.size, *data.shape[1:][-1:]
+        tables["data"] = Recipe(shape, _data, (data, rows), dtype=data.array.dtype)
     if cuda and (link := compute.multiplied) and not place.whole_convolution:
         own = links["inner" if link is compute.inner else "0"]
         own["schedules"] = _schedules(link, own)
     if place.split is Split.BATCH:
-        tables = jax.tree.map(lambda x: Recipe(x.shape, lambda _: x.rows(0)), tables)
+        tables = jax.tree.map(lambda x: replace(x, rows=_of_first, arguments=(x,)), tables)
     for op in (*operations, *compute.moves):
         if isinstance(op, Move):
             tables["links"].setdefault(op.key, {}).update(_moving(op))
@@ -109,32 +119,49 @@ def _reading(link: Link, place: Placement) -> Tables:
         return {"graph": _graph(link, edges, place.connections.size)}
     if not link.needs_taps:
         return {}
-    return {"taps": Recipe((link.readers.size, int(link.selective.size)), partial(_taps, link))}
+    return {"taps": Recipe((link.readers.size, int(link.selective.size)), _taps, (link,))}
 
 
 def _moving(move: Move) -> Tables:
     match move:
         case Take(link=Link(picks=True) as link):
-            return {"take": Recipe((move.result.rows,), partial(_take, link))}
+            return {"take": Recipe((move.result.rows,), _take, (link,))}
         case Exchange(link=Link(source_parts=Parts() as above) as link) if link.rounds:
-            return {"send": Recipe((move.indices,), partial(_send, link, above))}
-        case Gather(parts=parts) if parts.mostly_padding:
+            return {"send": Recipe((move.indices,), _send, (link, above))}
+        case AllGather(parts=parts) if parts.mostly_padding:
             return {"gather": sites_of(parts)}
-        case Gather(parts=parts) | ToBatch(parts=parts):
-            places = Recipe(parts.owners.shape, lambda _: parts.owners * parts.size + parts.slots)
-            return {"gather": replace(places, axis=None)}
+        case AllGather(parts=parts) | ToBatch(parts=parts):
+            return {"gather": Recipe(parts.owners.shape, _places, (parts,), axis=None)}
         case Scatter(parts=parts):
-            return {"scatter": _end_to_end(move, parts.sites)}
+            return {"scatter": _end_to_end(move, Parts.sites, parts)}
         case FromBatch(link=link):
-            return {"scatter": _end_to_end(move, link.taken)}
+            return {"scatter": _end_to_end(move, Link.taken, link)}
     return {}
 
 
-def _end_to_end(move: Move, sites: Callable[[int], np.ndarray]) -> Recipe:
-    def rows(_: int) -> np.ndarray:
-        return np.concatenate([_pad(sites(d), move.result.rows) for d in range(move.devices)])
+def _of_first(recipe: Recipe, _: int) -> np.ndarray:
+    return recipe.make(0)
 
-    return Recipe((move.indices,), rows, axis=None)
+
+def _data(data: Data, rows: Parts, device: int) -> np.ndarray:
+    return data.array.reshape(len(rows.owners), *data.shape[1:][-1:])[rows.sites(device)]
+
+
+def _degrees(edges: Edges, targets: Targets, work: Parts, device: int) -> np.ndarray:
+    return edges.degrees[targets.sites[work.sites(device)]]
+
+
+def _places(parts: Parts, _: int) -> np.ndarray:
+    return parts.owners * parts.size + parts.slots
+
+
+def _end_to_end(move: Move, sites: Callable[..., np.ndarray], of: Parts | Link) -> Recipe:
+    each = Recipe((move.result.rows,), sites, (of,))
+    return Recipe((move.indices,), _of_all, (each, move.devices), axis=None)
+
+
+def _of_all(recipe: Recipe, devices: int, _: int) -> np.ndarray:
+    return np.concatenate([*map(recipe.make, range(devices))])
 
 
 def _take(link: Link, device: int) -> np.ndarray:
@@ -142,14 +169,14 @@ def _take(link: Link, device: int) -> np.ndarray:
     return np.searchsorted(link.held.sites(device), sites) if link.held else sites
 
 
-def _pad(rows: np.ndarray, size: int) -> np.ndarray:
-    padded = np.full((size, *rows.shape[1:]), -1, np.int32)
+def _pad(rows: np.ndarray, size: int, dtype: Any = np.int32) -> np.ndarray:
+    padded = np.full((size, *rows.shape[1:]), -1, dtype)
     padded[: len(rows)] = rows
     return padded
 
 
 def sites_of(held: Parts | Cover) -> Recipe:
-    return Recipe((held.size,), held.sites)
+    return Recipe((held.size,), type(held).sites, (held,))
 
 
 def _send(link: Link, above: Parts, device: int) -> np.ndarray:
@@ -173,60 +200,78 @@ def _taps(link: Link, device: int) -> np.ndarray:
     return np.where(taps < 0, -1, by_site[np.searchsorted(buffer[by_site], taps)])
 
 
-def _graph(link: Link, edges: Edges, connections: int) -> dict[str, Recipe]:
-    sites, inputs = link.readers.size, link.buffer_size
-
-    def starts(counts: np.ndarray, rows: int) -> np.ndarray:
-        return np.cumsum(np.pad(counts, (1, rows - len(counts))))
-
-    def degrees(device: int) -> np.ndarray:
-        return edges.degrees[link.readers.sites(device)]
-
-    def targets(device: int) -> np.ndarray:
-        counts = degrees(device)
-        return np.arange(len(counts)).repeat(counts)
-
-    def by_source(device: int) -> np.ndarray:
-        return np.argsort(sources(device), kind="stable")
-
-    sources = partial(_taps, link)
+def _targets(edges: Edges, readers: Parts, connections: int) -> dict[str, Recipe]:
     return {
-        "starts": Recipe((sites + 1,), lambda d: starts(degrees(d), sites)),
-        "sources": Recipe((connections,), sources),
-        "targets": Recipe((connections,), targets),
-        "by_source": Recipe((connections,), by_source),
-        "readers": Recipe((connections,), lambda d: targets(d)[by_source(d)]),
-        "source_starts": Recipe((inputs + 1,), lambda d: starts(np.bincount(sources(d)), inputs)),
+        "starts": Recipe((readers.size + 1,), _row_starts, (edges, readers)),
+        "targets": Recipe((connections,), _rows, (edges, readers)),
     }
+
+
+def _starts(counts: np.ndarray, rows: int) -> np.ndarray:
+    return np.cumsum(np.pad(counts, (1, rows - len(counts))))
+
+
+def _row_starts(edges: Edges, readers: Parts, device: int) -> np.ndarray:
+    return _starts(edges.degrees[readers.sites(device)], readers.size)
+
+
+def _rows(edges: Edges, readers: Parts, device: int) -> np.ndarray:
+    counts = edges.degrees[readers.sites(device)]
+    return np.arange(len(counts)).repeat(counts)
+
+
+def _graph(link: Link, edges: Edges, connections: int) -> dict[str, Recipe]:
+    return _targets(edges, link.readers, connections) | {
+        "sources": Recipe((connections,), _taps, (link,)),
+        "by_source": Recipe((connections,), _by_source, (link,)),
+        "readers": Recipe((connections,), _readers, (link, edges)),
+        "source_starts": Recipe((link.buffer_size + 1,), _source_starts, (link,)),
+    }
+
+
+def _by_source(link: Link, device: int) -> np.ndarray:
+    return np.argsort(_taps(link, device), kind="stable")
+
+
+def _readers(link: Link, edges: Edges, device: int) -> np.ndarray:
+    return _rows(edges, link.readers, device)[_by_source(link, device)]
+
+
+def _source_starts(link: Link, device: int) -> np.ndarray:
+    return _starts(np.bincount(_taps(link, device)), link.buffer_size)
 
 
 def _schedules(link: Link, tables: Tables) -> dict[str, Recipe]:
     sites, inputs, graph = link.readers.size, link.buffer_size, tables.get("graph")
-    count = math.prod((graph["sources"] if graph else tables["taps"]).shape)
-
-    def ends(device: int) -> tuple[np.ndarray, np.ndarray]:
-        if graph:
-            return graph["targets"].make(device), graph["sources"].make(device)
-        return window_ends(tables["taps"].make(device))
+    ends = (graph["targets"], graph["sources"]) if graph else (tables["taps"],)
 
     def recipe(rows: int, read: int, way: int) -> Recipe:
-        def make(device: int) -> np.ndarray:
-            row, site = ends(device)[::way]
-            return schedule(row, site, rows, read)
-
-        return Recipe((schedule_size(rows, count),), make)
+        size = schedule_size(rows, math.prod(ends[-1].shape))
+        return Recipe((size,), _schedule, (ends, rows, read, way))
 
     return {"by_output": recipe(sites, inputs, 1), "by_input": recipe(inputs, sites, -1)}
 
 
+def _schedule(ends: tuple[Recipe, ...], rows: int, read: int, way: int, device: int) -> np.ndarray:
+    made = [each.make(device) for each in ends]
+    row, site = (made if len(made) > 1 else window_ends(made[0]))[::way]
+    return schedule(row, site, rows, read)
+
+
+def _widths(degrees: np.ndarray) -> np.ndarray:
+    """Powers of two, so that padding at most doubles the connections."""
+    return 2 ** np.ceil(np.log2(np.maximum(degrees, 1))).astype(np.int64)
+
+
 def _groups(edges: Edges, parts: Parts) -> dict[str, Recipe]:
-    """Widths are powers of two, so that padding at most doubles the connections."""
-    widths = 2 ** np.ceil(np.log2(np.maximum(edges.degrees, 1))).astype(np.int64)
-
-    def members(width: int, device: int) -> np.ndarray:
-        return np.flatnonzero(widths[parts.sites(device)] == width)
-
+    widths = _widths(edges.degrees)
     return {
-        str(w): Recipe((int(np.bincount(parts.owners[widths == w]).max()),), partial(members, w))
+        str(w): Recipe(
+            (int(np.bincount(parts.owners[widths == w]).max()),), _members, (edges, parts, w)
+        )
         for w in np.unique(widths).tolist()
     }
+
+
+def _members(edges: Edges, parts: Parts, width: int, device: int) -> np.ndarray:
+    return np.flatnonzero(_widths(edges.degrees[parts.sites(device)]) == width)

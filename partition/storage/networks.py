@@ -2,6 +2,8 @@
 
 The weights do not depend on a plan. For a model with graphs, the file also has the owners of the
 sites, so that loading it on as many devices cuts nothing. Layers are written and read in turn.
+
+Version 2 gives a matrix once for all its layers. It reads version 1 as it is.
 """
 
 import json
@@ -14,13 +16,14 @@ import numpy as np
 
 from partition.dsl.description import describe, restore
 from partition.dsl.graph import Model, graph_of
+from partition.dsl.nodes import Node
 from partition.errors import MissingError, OccupiedError, UsageError
 from partition.formats import NETWORK_FILE, Format, reading, writing
 from partition.ir.parts import Parts
 from partition.planning.encoding import check_owners
 from partition.planning.partitioning import Partitioning
 
-_FORMAT = Format("network", 1)
+_FORMAT = Format("network", 2)
 _HEADER = "header.json"
 _OWNERS = "cut.owners"  # which is no weight's name
 _WHAT = "a saved network or a run folder"
@@ -71,13 +74,12 @@ class SavedNetwork:
 
     def owners(self, devices: int) -> dict[str, Parts]:
         """By layer, if they were saved for that many devices."""
-        found = {}
+        found, distinct = {}, dict[bytes, Parts]()
         with reading(self._path, _WHAT):
             for index, node in enumerate(graph_of(self.model).layers * (devices == self._devices)):
-                owners = self._read(index, _OWNERS).reshape(node.grid)
-                found[node.name] = Parts(
-                    check_owners(str(self._path), node, owners, devices), devices
-                )
+                owners, homes = self._read(index, _OWNERS), Node(node.name, (node.homes,))
+                parts = Parts(check_owners(str(self._path), homes, owners, devices), devices)
+                found[node.name] = distinct.setdefault(parts.digest, parts)
         return found
 
     def weights(self, layer: str) -> dict[str, np.ndarray]:

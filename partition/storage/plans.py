@@ -1,6 +1,7 @@
 """A plan: one JSON file, with the model, the settings, and each layer's split and owners.
 
-Version 2 added the splits "batch" and "connections", and "scatter". It reads version 1 as it is.
+Version 2 added the splits "batch" and "connections", and "scatter", and gives equal owners and equal
+matrices once. It reads version 1 as it is.
 """
 
 import json
@@ -22,7 +23,10 @@ _FORMAT = Format("plan", 2)
 
 
 def write_plan(path: Path, plan: Partitioning) -> None:
-    layers = {name: encode(place.choice) for name, place in plan.placements.items()}
+    layers, first = {}, dict[Parts, str]()
+    for name, place in plan.placements.items():
+        layers[name] = encode(place.choice, first.get(place.choice.parts))
+        first.setdefault(place.choice.parts, name)
     document = plan.settings.written() | {"model": describe(plan.model), "layers": layers}
     document["hardware"] = in_full(plan.hardware)  # as presets may be measured again
     with writing(path) as file:
@@ -35,10 +39,12 @@ def read_plan(path: Path, model: Model | None) -> Partitioning:
         found = restore(saved["model"], model, str(path))
         try:
             settings = Settings.checked(found, *(saved[key] for key in Settings._fields))
+            choices: dict[str, Choice] = {}
 
             def decide(node: LayerNode, above: Sequence[Parts | None]) -> Choice:
-                entry = saved["layers"][node.name]
-                return decode(entry, graph_of(found), node, not any(above), settings.devices)
+                entry, whole = saved["layers"][node.name], not any(above)
+                choice = decode(entry, graph_of(found), node, whole, settings.devices, choices)
+                return choices.setdefault(node.name, choice)
 
             return Partitioning(found, settings, decide)
         except UsageError as error:

@@ -21,6 +21,8 @@ from partition.runtime.program import ByLayer, Summing
 from partition.training.feeding import unpack
 from partition.training.job import Job, Leaves
 
+Bounds = dict[str, tuple[float, float]]  # by layer
+
 
 class Objective:
     def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
@@ -90,8 +92,16 @@ def _has_fft(jaxpr: Any) -> bool:
     )
 
 
+def within(bounds: Bounds, weights: ByLayer) -> ByLayer:
+    return weights | {
+        layer: {name: jnp.clip(w, *bounds[layer]) for name, w in weights[layer].items()}
+        for layer in bounds.keys() & weights.keys()
+    }
+
+
 def apply_gradient(
     optimizer: optax.GradientTransformation,
+    bounds: Bounds,
     weights: ByLayer,
     state: Any,
     gradient: ByLayer,
@@ -100,7 +110,7 @@ def apply_gradient(
     """Rows past each part's `real` ones stay zero, whatever an optimiser does without gradient."""
     gradient = jax.tree.map(lambda g: g.astype(jnp.float32), gradient)  # a push may be bfloat16
     updates, state = optimizer.update(gradient, state, weights)
-    weights = optax.apply_updates(weights, updates)
+    weights = within(bounds, optax.apply_updates(weights, updates))
     for layer, own in real.items():
         for name, counts in own.items():
             weight = weights[layer][name]

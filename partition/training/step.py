@@ -34,7 +34,8 @@ class Step:
             frozen, tables = fixed
             given = Leaves(weights, running, frozen)
             loss, gradient, running = objective.gradient(given, tables, batch)
-            return loss, *apply_gradient(optimizer, weights, state, gradient, real), running
+            bounds = program.plan.graph.bounds
+            return loss, *apply_gradient(optimizer, bounds, weights, state, gradient, real), running
 
         # Left to itself, jit would put the optimiser's whole state on one device.
         abstract = jax.eval_shape(optimizer.init, leaves.trained)

@@ -43,7 +43,8 @@ def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:
     """The three products alone: on batch-last arrays, and into the last step's results."""
     layouts = program_of(net).layouts["a"]
     weights = {name: layouts[name].unfold(w.get_value()) for name, w in net.layers["a"].items()}
-    table, kernel = net.tables["a"]["links"]["0"]["taps"].get_value(), program_of(net).backend
+    tables, kernel = program_of(net).by_layer(net.tables), program_of(net).backend
+    table = tables["a"]["links"]["0"]["taps"].get_value()
 
     @jax.jit(donate_argnums=0, keep_unused=True)
     def step(_: Any, table: Any, x: Any, w: Any, bias: Any, dy: Any) -> Any:

@@ -78,7 +78,7 @@ def main() -> int:
             RayBackend("local", plan, replicas=1, together=False, module="partition.training")
         ) as backend:
             start = Holding({"a": {"kernel": np.ones(VALUES // count, np.float32)}}, {}, {})
-            make = partial(OptimizingShard, optax.adagrad(0.01), {}, True, start, {})
+            make = partial(OptimizingShard, optax.adagrad(0.01), {}, {}, True, start, {})
             shards = [backend.shard(part, make) for part in range(count)]
             ask_all(shards, "open", 0)
             bare = [ray.remote(num_cpus=0)(Bare).remote(VALUES // count) for _ in shards]

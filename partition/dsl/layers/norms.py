@@ -7,6 +7,7 @@ from partition.dsl.arguments import Sizes
 from partition.dsl.connectivity import SameSite
 from partition.dsl.nodes import Layer, Node, Wiring
 from partition.dsl.weights import Weight
+from partition.errors import check_name
 
 
 def _for_features(x: Node, per_site: bool, **starts: float) -> dict[str, Weight]:
@@ -22,17 +23,22 @@ class LayerNorm(Layer):
 
         y = (x − mean) / √(variance + epsilon) × scale + bias
 
-    There is a scale and a bias for each feature, or with `per_site` for each site and feature.
+    With `over="features"`, each row is normalised by itself. There is a scale and a bias for each
+    feature, or with `per_site` for each site and feature.
     """
 
     per_site: bool = False
     epsilon: float = 1e-6
+    over: str = "all"
 
     def __post_init__(self) -> None:
         self._check(per_site=arguments.flag, epsilon=arguments.not_negative)
+        check_name(f"{self._place}: over", self.over, ("all", "features"))
 
     def _wire(self, x: Node) -> Wiring:
         weights = _for_features(x, self.per_site, scale=1, bias=0)
+        if self.over == "features" and len(x.shape) > 1:
+            return Wiring(x.shape, (SameSite(),), weights)
         return Wiring(x.shape, (SameSite(),), weights, moments="example", keeps="sums")
 
 

@@ -8,6 +8,7 @@ from partition.dsl import arguments
 from partition.dsl.arguments import Nonlinearity, Paddings, Sizes
 from partition.dsl.connectivity import SameSite, Window
 from partition.dsl.nodes import Layer, LayerNode, Node, Wiring, keeps_for, product_wiring
+from partition.dsl.tying import Tieable
 from partition.dsl.weights import Weight, kernel_and_bias
 from partition.errors import UsageError, whole_number
 
@@ -24,7 +25,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 @dataclass(frozen=True)
-class _Filters(Layer):
+class _Filters(Tieable):
     features: int
     kernel_size: Sizes
     _: KW_ONLY
@@ -132,24 +133,23 @@ class LocalTranspose(Layer):
                 self.padding,
                 self.output_grid,
             )
-            features = self.features
+            features, holder = self.features, None
         else:
-            window, features = self._tie(earlier, x)
+            window, features, holder = self._tie(earlier, x)
         kernel = Weight((features, x.features), per="connection", init=self.kernel_init)
         weights = kernel_and_bias(kernel, (features,), self.use_bias)
-        if self.tied_to:
-            del weights["kernel"]
         shape = (*(axis.inputs for axis in window.axes), features)
         return Wiring(
             shape,
             (SameSite(),),
             weights,
             writes=window,
-            tied_to=self.tied_to,
+            tied_to=holder,
+            borrowed=("kernel",) if holder else (),
             keeps=keeps_for(self.activation),
         )
 
-    def _tie(self, earlier: Mapping[str, Node], x: Node) -> tuple[Window, int]:
+    def _tie(self, earlier: Mapping[str, Node], x: Node) -> tuple[Window, int, str]:
         candidates = {
             name: node
             for name, node in earlier.items()
@@ -167,4 +167,5 @@ class LocalTranspose(Layer):
                 "layer takes what its Local layer gives"
             )
         assert isinstance(local.connectivity, Window)
-        return local.connectivity, earlier[local.inputs[0]].features
+        holder = local.wiring.tied_to or local.name
+        return local.connectivity, earlier[local.inputs[0]].features, holder

@@ -15,7 +15,7 @@ from jax import Array
 from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, of_pieces, pieces
 from partition.kernels.libraries import built_library
 from partition.kernels.order import after
-from partition.kernels.ragged import Ragged, Table
+from partition.kernels.ragged import End, Ragged, Table
 from partition.kernels.varying import vary_like
 
 _CALLS = (
@@ -26,6 +26,12 @@ _CALLS = (
     "pool",
     "pool_gradient",
     "transpose",
+    "graph_sums",
+    "graph_dots",
+    "graph_gather",
+    "graph_reduce",
+    "linear",
+    "linear_gradient",
     "huge_pages",
 )
 
@@ -94,6 +100,45 @@ class Native:
 
     def dense(self, a: Array, b: Array, *, sums: str) -> Array:
         return jnp.einsum(sums, a.astype(np.float32), b.astype(np.float32))
+
+    def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array:
+        shapes, bias = [(len(x), w.shape[1], x.shape[2])], w[0, :0] if bias is None else bias
+        return self._call("linear", shapes, _readable(x)[0], w, bias, rectify=rectify)[0]
+
+    def linear_gradient(self, x: Array, dy: Array) -> tuple[Array, Array]:
+        shapes = [(x.shape[1], dy.shape[1]), dy.shape[1:2]]
+        dw, dbias = self._call("linear_gradient", shapes, _readable(x, False, dy)[0], dy)
+        return dw, dbias
+
+    def _sums(self, tables: Any, x: Buffer, w: Array, rows: tuple[int, ...]) -> Buffer:
+        """Of the `tables` of starts, sites and weights, a missing one counts the connections."""
+        tables = [jnp.zeros(0, jnp.int32) if table is None else table for table in tables]
+        shapes = _shapes(rows, *pieces(x)[0].shape[1:])
+        return of_pieces(self._call("graph_sums", shapes, *tables, *_readable(x), w)[: len(rows)])
+
+    def propagate(
+        self, graph: Ragged, x: Buffer, w: Array, *, rows: tuple[int, ...], backwards: bool
+    ) -> Buffer:
+        return self._sums(graph.towards(backwards), x, w, rows)
+
+    def propagation_gradient(
+        self, graph: Ragged, x: Buffer, dy: Array, *, shape: tuple[int, ...]
+    ) -> Array:
+        return self._call("graph_dots", [shape], graph.starts, graph.sources, *_readable(x), dy)[0]
+
+    def gather(self, sites: Array, x: Buffer) -> Array:
+        part, halo = _readable(x)
+        return self._call("graph_gather", [(len(sites), *part.shape[1:])], sites, part, halo)[0]
+
+    def aggregate(self, end: End, e: Array, *, rows: tuple[int, ...]) -> Buffer:
+        return self._sums((end.starts, end.order, None), e, jnp.zeros((0, 1, 1), e.dtype), rows)
+
+    def largest(self, targets: End, e: Array) -> Array:
+        shapes = [(len(targets.starts) - 1, *e.shape[1:])]
+        return self._call("graph_reduce", shapes, targets.starts, e, softmax=False)[0]
+
+    def softmax(self, targets: End, e: Array) -> Array:
+        return self._call("graph_reduce", [e.shape], targets.starts, e, softmax=True)[0]
 
     def pool(self, table: Array, x: Buffer, *, largest: bool) -> Array:
         part, halo = _readable(x)

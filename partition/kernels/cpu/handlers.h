@@ -35,6 +35,18 @@ int64_t Axis(const Buffer& buffer, int axis) {
   return buffer.dimensions()[axis];
 }
 
+// Whether `x` has that many sites, each of the shape of those in `like`.
+inline bool Has(const Floats<3>& x, int64_t sites, const Floats<3>& like) {
+  return Is(x, {sites, Axis(like, 1), Axis(like, 2)});
+}
+
+// Whether `starts` divides the first of `entries` entries, or fewer, into `rows` rows.
+inline bool Divides(const Indices<1>& starts, int64_t rows, int64_t entries) {
+  const int32_t* at = starts.typed_data();
+  return Is(starts, {rows + 1}) && at[0] == 0 && at[rows] <= entries &&
+         std::is_sorted(at, at + rows + 1);
+}
+
 inline ffi::Error Mismatch() {
   return ffi::Error::InvalidArgument("partition's kernel got shapes or a build that do not fit");
 }

@@ -7,11 +7,6 @@
 namespace partition {
 namespace {
 
-// Whether `x` has that many sites, each of the shape of those in `like`.
-bool Has(const Floats<3>& x, int64_t sites, const Floats<3>& like) {
-  return Is(x, {sites, Axis(like, 1), Axis(like, 2)});
-}
-
 Pool MakePool(bool largest, const Indices<2>& table, const Floats<3>& x, const Floats<3>& halo) {
   const Inputs inputs{
       {0, Axis(x, 0) + Axis(halo, 0)}, Axis(x, 0), x.typed_data(), halo.typed_data()};

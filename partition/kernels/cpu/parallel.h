@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
@@ -70,5 +71,25 @@ class Workers {
   xla::ffi::ThreadPool& pool_;
   int64_t count_;
 };
+
+// The `size` sums that add(to, sites, worker) makes. They are taken apart over ranges of at least
+// `least` sites, which the shapes alone fix, so that the thread count changes no bit.
+template <typename Add>
+std::vector<float> SumInParts(Workers& workers, int64_t sites, int64_t size, int64_t least,
+                              Add add) {
+  constexpr int64_t kMostParts = 64, kMostFloats = 16 << 20;
+  const int64_t parts = std::clamp<int64_t>(
+      std::min(sites / least, kMostFloats / std::max<int64_t>(size, 1)), 1, kMostParts);
+  std::vector<float> sums(parts * size);
+  workers.For(parts, parts, [&](Range some, int64_t worker) {
+    for (int64_t i = some.begin; i < some.end; ++i) {
+      add(sums.data() + i * size, Range{sites * i / parts, sites * (i + 1) / parts}, worker);
+    }
+  });
+  for (int64_t i = 1; i < parts; ++i) {
+    for (int64_t j = 0; j < size; ++j) sums[j] += sums[i * size + j];
+  }
+  return sums;
+}
 
 }  // namespace partition

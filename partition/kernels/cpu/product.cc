@@ -2,7 +2,9 @@
 // Compiled once for each instruction set, under the name PRODUCT.
 #include "product.h"
 
+#include "graph.h"
 #include "groups.h"
+#include "linear.h"
 #include "pool.h"
 #include "scalars.h"
 #include "tiles.h"
@@ -268,7 +270,9 @@ float Spin(int64_t multiply_adds) {
 
 }  // namespace
 
-extern const Product PRODUCT = {Forward,     InputGradient, RaggedInputGradient, WeightGradient,
-                                PoolForward, PoolGradient,  Transpose<>,         Spin};
+extern const Product PRODUCT = {Forward,      InputGradient, RaggedInputGradient, WeightGradient,
+                                PoolForward,  PoolGradient,  Transpose<>,         GraphSums,
+                                GraphDots,    GraphGather,   GraphLargest,        GraphSoftmax,
+                                LinearForward, LinearGradient, Spin};
 
 }  // namespace partition

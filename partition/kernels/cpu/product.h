@@ -57,6 +57,22 @@ struct Pool {
   bool largest;  // the maximum, or else the sum
 };
 
+// Values that pass along connections, which are in a row for each site that sums them.
+struct Passing {
+  const int32_t* starts;     // of the rows and of their end
+  const int32_t* read;       // the site that each connection reads; null for its own number
+  const int32_t* weight_of;  // the number of each one's weights; likewise
+  int64_t count;             // of connections
+  Inputs x;
+  int64_t width;  // of a site: its features times the batch
+  const float* w;
+  int64_t heads, examples;  // a connection's weights are [heads, 1 or batch]
+  int64_t weights;          // from one connection's to the next's; 0 if they all have the same
+};
+
+// The sites that a linear layer takes at a time. Their scratch is their inputs and results.
+static constexpr int64_t LinearSites(int64_t batch) { return batch > 0 && batch < 48 ? 48 / batch : 1; }
+
 // For one site's cotangent, transposed and then packed.
 inline constexpr int64_t kScratchSites = 5;
 
@@ -81,6 +97,21 @@ struct Product {
   // to[j, i] = from[i, j]
   void (*transpose)(const float* from, int64_t from_stride, float* to, int64_t to_stride,
                     int64_t rows, int64_t columns);
+  // Writes each row's weighted sum of what it reads, the first of them at `y`.
+  void (*graph_sums)(const Passing&, Range rows, float* y);
+  // Writes the gradient of those rows' weights.
+  void (*graph_dots)(const Passing&, Range rows, const float* dy, float* dw);
+  // Writes what each of those connections reads.
+  void (*graph_gather)(const Passing&, Range connections, float* y);
+  // Write each row's largest connection, and the softmax of its connections.
+  void (*graph_largest)(const int32_t* starts, int64_t width, const float* e, Range rows, float* y);
+  void (*graph_softmax)(const int32_t* starts, int64_t width, const float* e, Range rows, float* y);
+  // y[s, f, b] = bias[f] + sum over c of w[c, f] * x[s, c, b], where the bias may be null.
+  void (*linear)(const Shape&, const float* x, const float* w, const float* bias, bool rectify,
+                 float* y, Range sites, float* scratch);
+  // Adds to dw and dbias.
+  void (*linear_gradient)(const Shape&, const float* x, const float* dy, float* dw, float* dbias,
+                          Range sites, float* scratch);
   // Does that many multiply-adds, all in registers, to measure the processor's peak.
   float (*spin)(int64_t multiply_adds);
 };

@@ -11,13 +11,6 @@
 namespace partition {
 namespace {
 
-// Whether `starts` divides the first of `entries` entries, or fewer, into `rows` rows.
-bool Divides(const Indices<1>& starts, int64_t rows, int64_t entries) {
-  const int32_t* at = starts.typed_data();
-  return Is(starts, {rows + 1}) && at[0] == 0 && at[rows] <= entries &&
-         std::is_sorted(at, at + rows + 1);
-}
-
 template <typename Buffer>
 Shape ShapeOf(const Buffer& x, const Floats<3>& halo, const Floats<3>& y,
               bool batch_first = false) {
@@ -172,21 +165,7 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
     }
     return ffi::Error::Success();
   }
-  // Partial sums over ranges that the shapes alone fix, so that the thread count changes no bit.
-  constexpr int64_t kMostSums = 64, kLeastSites = 16, kMostFloats = 16 << 20;
-  const int64_t sums = std::clamp<int64_t>(
-      std::min(shape.sites / kLeastSites, kMostFloats / std::max<int64_t>(size, 1)), 1, kMostSums);
-  std::vector<float> partial(sums * size);
-  call.workers.For(sums, sums, [&](Range some, int64_t worker) {
-    for (int64_t i = some.begin; i < some.end; ++i) {
-      compute(partial.data() + i * size, {shape.sites * i / sums, shape.sites * (i + 1) / sums},
-              worker);
-    }
-  });
-  std::copy_n(partial.data(), size, out);
-  for (int64_t i = 1; i < sums; ++i) {
-    for (int64_t j = 0; j < size; ++j) out[j] += partial[i * size + j];
-  }
+  std::copy_n(SumInParts(call.workers, shape.sites, size, 16, compute).data(), size, out);
   return ffi::Error::Success();
 }
 

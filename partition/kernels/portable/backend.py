@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from partition.hardware.chips import CHIPS, Chip, folded
+from partition.hardware.chips import CHIPS, folded
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, add_at, divided, joined, take
 from partition.kernels.portable.costs import graph_block, window_block
+from partition.kernels.portable.graphs import PortableGraphs
 from partition.kernels.ragged import Ragged, Table
 from partition.kernels.varying import zeros
 
 
 @dataclass(frozen=True)
-class Portable:
+class Portable(PortableGraphs):
     """A window's products are plain matrix products: one for each site, or one for a shared kernel.
 
     Weights are sliced in their `folded` shape. The compiler cancels that against the caller's
     unfolding, so that only a block is ever laid out with short last axes.
     """
 
-    chip: Chip
     dtype: str = "float32"  # of a product's factors. Its sums, and all results, are float32
 
     def _einsum(self, sums: str, a: Array, b: Array) -> Array:
@@ -34,6 +34,14 @@ class Portable:
 
     def dense(self, a: Array, b: Array, *, sums: str) -> Array:
         return self._einsum(sums, a, b)
+
+    def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array:
+        y = self._einsum("scb,cf->sfb", x, w)
+        y = y if bias is None else y + bias[None, :, None]
+        return jax.nn.relu(y) if rectify else y
+
+    def linear_gradient(self, x: Array, dy: Array) -> tuple[Array, Array]:
+        return self._einsum("scb,sfb->cf", x, dy), dy.sum((0, 2))
 
     def _anew(self, *operands: Any) -> Any:
         """For a backward pass, until which XLA would keep the patches of a layer of one block.

@@ -16,6 +16,10 @@ def graph_block(chip: Chip, connections: int, channels: int, features: int, batc
     return chip.block(connections, channels + features, max(batch, features))
 
 
+def propagation_block(chip: Chip, connections: int, features: int, batch: int) -> int:
+    return chip.block(connections, 2 * features, batch)
+
+
 @dataclass(frozen=True)
 class PortableCosts:
     chip: Chip

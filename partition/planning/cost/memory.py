@@ -7,7 +7,9 @@ for earlier layers, those in use, and the gradients that are not yet applied.
 import math
 from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from partition.dsl.connectivity import Edges
 from partition.dsl.graph import Graph
@@ -15,9 +17,10 @@ from partition.hardware.chips import CHIPS, Chip, padded
 from partition.hardware.presets import Hardware, platform_of
 from partition.ir.layouts import FLOAT_BYTES, Value
 from partition.ir.links import Route
-from partition.ir.moves import Gather, Move, Scatter
-from partition.ir.operations import Compute, Operation, Step
+from partition.ir.moves import AllGather, Move, Scatter
+from partition.ir.operations import Compute, Operation
 from partition.ir.placement import Placement, Split
+from partition.ir.steps import Step
 from partition.kernels.costs import costs_on
 from partition.kernels.protocol import Workspace
 
@@ -66,10 +69,11 @@ def memory(
     costs, chip = costs_on(platform_of(hardware), kernel), CHIPS[platform_of(hardware)]
     size, computes = _Sizes(chip, batch), step.computes
     trained = {n: weight_bytes(op.place, True) * (n not in frozen) for n, op in computes.items()}
-    kept = list(accumulate(map(size.of_all, _newly_kept(step))))
+    kept = _held(step, size)
     products = {name: op.product(batch) for name, op in computes.items()}
     spaces = {name: costs.workspace(x) if x else Workspace() for name, x in products.items()}
-    uses = {name: 1 + (name in graph.tied) for name in trained}  # a tied kernel has two gradients
+    # A kernel that is used again has two gradients: the newest, and the sum of those before.
+    uses = {n: 1 + (n in graph.tied or graph.nodes[n].loop is not None) for n in trained}
     held = sum(trained[name] * uses[name] for name in trained if spaces[name].looped)
     peak = held + kept[-1] + _outputs(step, size)
     gradients = made = largest = 0
@@ -80,13 +84,14 @@ def memory(
         gradients = held + (min(made, largest) if in_step else made)
         passing = _passing(step, name, size) + spaces[name].values * FLOAT_BYTES
         peak = max(peak, gradients + before + passing)
-    indices = sum(_indices(op, chip) for op in step) + sum(x.indices for x in spaces.values())
+    tables = dict(table for op in step for table in _tables(op, chip))  # equal ones are shared
+    tables |= {(computes[name].multiplied, "own"): x.indices for name, x in spaces.items()}
     return Memory(
         weights=sum(weight_bytes(op.place) for op in computes.values()),
         gradients=gradients,
         optimizer=int(slots * sum(trained.values())),
         activations=peak - gradients + input_bytes(step, batch),
-        tables=indices * INDEX_BYTES,
+        tables=sum(tables.values()) * INDEX_BYTES,
     )
 
 
@@ -98,18 +103,75 @@ class _Sizes(NamedTuple):
         """With the padding of tiles. An axis of one is no axis to the compiler."""
         features, (down, across) = value.node.features, self.chip.tile
         features = features if features == 1 or value.layout.batch_first else padded(features, down)
-        examples = padded(value.layout.examples(self.batch), across)
+        examples = padded(value.examples(self.batch), across)
         return value.rows * features * examples * FLOAT_BYTES
 
     def of_all(self, values: Iterable[Value]) -> int:
         return sum(map(self.of, values))
 
 
-def _newly_kept(step: Step) -> Iterator[set[Value]]:
-    held = set(step.inputs.values())
-    for compute in step.computes.values():
-        yield (new := set(compute.kept) - held)
-        held |= new
+def kept_bytes(step: Step, batch: int, hardware: Hardware) -> list[int]:
+    """What each layer adds to the values that wait for the backward pass."""
+    size = _Sizes(CHIPS[platform_of(hardware)], batch)
+    return _newly_kept(step, size, step.layers, set(step.inputs.values()))
+
+
+def crossing_bytes(step: Step, batch: int, hardware: Hardware) -> np.ndarray:
+    """For each layer, the values that are made before it, and read by it or by a later one."""
+    size, changes = _Sizes(CHIPS[platform_of(hardware)], batch), np.zeros(len(step.layers) + 1)
+    for value, (made, read) in _lives(step).items():
+        np.add.at(changes, [made + 1, read + 1], [size.of(value), -size.of(value)])
+    return np.cumsum(changes)[:-1]
+
+
+def _lives(step: Step) -> dict[Value, tuple[int, int]]:
+    """The positions of the layer that makes each value, and of the last that reads it."""
+    lives: dict[Value, tuple[int, int]] = {}
+    for i, own in enumerate(step.layers.values()):
+        for op in own:
+            read = op.inputs if isinstance(op, Compute) else (op.source,)
+            lives |= {x: (lives[x][0], i) for x in _pieces(read) if x in lives}
+            new = (x for x in _pieces([op.result]) if x not in step.inputs.values())
+            lives |= {x: (i, i) for x in new if x not in lives}
+    return lives
+
+
+def _pieces(values: Iterable[Value]) -> Iterator[Value]:
+    return (piece for x in values for piece in x.pieces or (x,))
+
+
+def _held(step: Step, size: _Sizes) -> list[int]:
+    """What is kept when the backward pass reaches each layer."""
+    held: list[int] = []
+    known, lives, before = set(step.inputs.values()), _lives(step) if step.segments else {}, 0
+    for segment in step.segments:
+        start, end = len(held), len(held) + len(segment)
+        held += [before + x for x in accumulate(_newly_kept(step, size, segment, {*known}))]
+        crossing = {x for x, (made, read) in lives.items() if start <= made < end <= read}
+        before += size.of_all(crossing) + sum(_received(step, name, size) for name in segment)
+        known |= crossing
+    rest = [*step.layers][len(held) :]
+    return held + [before + x for x in accumulate(_newly_kept(step, size, rest, known))]
+
+
+def _newly_kept(step: Step, size: _Sizes, names: Iterable[str], known: set[Value]) -> list[int]:
+    """A loop keeps the values of one step, and of each step the state and what it has received."""
+    added = []
+    for name in names:
+        compute = step.computes[name]
+        node, new = compute.place.node, set(compute.kept) - known
+        if node.wiring.crosses in ("sequence", "fixed"):
+            new = set(compute.inputs) - known
+        states = node.times * size.of(compute.result) * (node.wiring.crosses == "state")
+        added.append(size.of_all(new) + states + _received(step, name, size, looped=True))
+        known |= new
+    return added
+
+
+def _received(step: Step, name: str, size: _Sizes, looped: bool = False) -> int:
+    moves = (x for x in (*step.layers[name], *step.computes[name].moves) if isinstance(x, Move))
+    chosen = (x for x in moves if x.source.node.loop or not looped)
+    return sum(x.received(size.batch) * x.times for x in chosen) * FLOAT_BYTES
 
 
 def _passing(step: Step, name: str, size: _Sizes) -> int:
@@ -135,18 +197,33 @@ def _outputs(step: Step, size: _Sizes) -> int:
     return sum(sizes) + max(sizes) + 2 * max(moved, default=0)
 
 
-def _indices(operation: Operation, chip: Chip) -> int:
+def _tables(operation: Operation, chip: Chip) -> Iterator[tuple[Any, int]]:
+    """What each is made from, and its entries."""
     if isinstance(operation, Move):
-        return 0 if isinstance(operation, Gather) and operation.final else operation.indices
+        if not (isinstance(operation, AllGather) and operation.final):
+            basis = getattr(operation, "link", None) or getattr(operation, "parts", None)
+            yield (basis, type(operation)), operation.indices
+        return
     if not isinstance(operation, Compute):
-        return operation.result.rows * bool(operation.link)
-    place = operation.place
+        yield operation.link, operation.result.rows * bool(operation.link)
+        return
+    place, wiring = operation.place, operation.place.node.wiring
     if place.split is Split.NONE:
-        return 0
-    entries = place.parts.size + place.work.size * (place.split not in (Split.OUTPUTS, Split.BATCH))
+        return
+    yield place.parts, place.parts.size
+    if place.split not in (Split.OUTPUTS, Split.BATCH):
+        yield place.work, place.work.size
+    if wiring.data:
+        rows = place.connections if wiring.graph else place.parts
+        yield (rows, wiring.data), rows.size * wiring.data.array.size // max(len(rows.owners), 1)
+    if place.node.edges:
+        yield (place.connections, "targets"), place.connections.size + place.work.size
+        if wiring.weights:
+            yield place.connections, place.connections.size
     for link in operation.all_links:
         if isinstance(link.connectivity, Edges):
-            entries += 5 * place.connections.size + link.readers.size + link.buffer_size
+            yield link, 3 * place.connections.size + link.buffer_size
         elif link.needs_taps:
-            entries += chip.values(link.readers.size, int(link.selective.size))
-    return entries + sum(move.indices for move in set(operation.moves) if move)
+            yield link, chip.values(link.readers.size, int(link.selective.size))
+    for move in filter(None, operation.moves):
+        yield from _tables(move, chip)

@@ -1,6 +1,7 @@
 """How long a training step is predicted to take, on its busiest device. Nothing overlaps."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class _Passes(NamedTuple):
 _ON_ACCELERATORS = _Passes(weights=8, packed=0, values=1, moved=4, fresh=0)
 # Fitted to measured steps. Caches serve some reads, and the system must map fresh pages each step.
 _ON_CPUS = _Passes(weights=8, packed=1, values=0.6, moved=3, fresh=5)
+_IN_A_LOOP = 5  # each further step reads the weights twice, and adds to their gradient
 
 
 class Clock:
@@ -53,30 +55,33 @@ class Clock:
         self._speed = share * speed_in(hardware, dtype)
         self._bandwidth = share * hardware.memory_bandwidth
 
-    def layer(self, operations: Sequence[Operation]) -> Seconds:
+    def layer(self, operations: Sequence[Operation], recomputed: bool = False) -> Seconds:
         (compute,) = (op for op in operations if isinstance(op, Compute))
-        flops, moved = self._work(compute)
+        node, batch = compute.place.node, self._batch
+        flops, moved = self._work(compute, recomputed + bool(node.loop))
         moves = (op for op in dict.fromkeys([*operations, *compute.moves]) if isinstance(op, Move))
-        moved += self._passes.moved * sum(move.copied(self._batch) for move in moves) * FLOAT_BYTES
-        waits = [*map(self._transfer, transfers(operations, self._batch))]
+        moved += self._passes.moved * sum(x.copied(batch) * x.times for x in moves) * FLOAT_BYTES
+        sent = Counter(transfers(operations, batch))
+        waits = [(self._transfer(transfer), times) for transfer, times in sent.items()]
         return Seconds(
             flops / self._speed,
             moved / self._bandwidth,
-            sum(links for links, _ in waits),
-            sum(latency for _, latency in waits),
-            self._hardware.layer_latency,
+            sum(links * times for (links, _), times in waits),
+            sum(latency * times for (_, latency), times in waits),
+            self._hardware.layer_latency * node.times,
         )
 
     def mapping(self, fresh_bytes: int) -> float:
         """What the system takes to map that much memory for a step."""
         return self._passes.fresh * fresh_bytes / self._bandwidth
 
-    def _work(self, compute: Compute) -> tuple[float, float]:
-        """The arithmetic, and the bytes that it reads and writes."""
+    def _work(self, compute: Compute, again: int) -> tuple[float, float]:
+        """The arithmetic, and the bytes that it reads and writes, if it is also run `again`."""
         place, node, passes = compute.place, compute.place.node, self._passes
         wiring, result = node.wiring, compute.result
         backward = any(x.learned for x in compute.inputs)
-        runs = 1 + backward + bool(node.weights or wiring.tied_to)
+        scales = bool(wiring.graph) and sum(x.learned for x in compute.inputs) > 1
+        runs = (1 + again + backward + bool(wiring.weights or scales)) * node.times
         part = place.load.imbalance / len(place.load.counts)
         part = result.rows / node.sites if place.split is Split.NONE else part
         rows = [
@@ -88,12 +93,14 @@ class Clock:
         values *= passes.values
         if isinstance(node.connectivity, Window | Edges):
             readers, read = (place.source, node) if wiring.writes else (node, place.source)
-            taps = readers.sites * place.groups * node.connectivity.size
+            sites = readers.homes if wiring.graph else readers.sites
+            taps = sites * place.groups * node.connectivity.size
             values += (
                 costs_on(platform_of(self._hardware)).window_passes * taps * read.features * part
             )
-        weights = passes.weights + runs * passes.packed * isinstance(node.connectivity, Everything)
-        examples = result.layout.examples(self._batch)
+        weights = passes.weights + _IN_A_LOOP * (node.times - 1)
+        weights += runs * passes.packed * isinstance(node.connectivity, Everything)
+        examples = result.examples(self._batch)
         moved = weights * weight_bytes(place) + runs * values * examples * FLOAT_BYTES
         return 2 * runs * products(node, place.source) * part * examples, moved
 

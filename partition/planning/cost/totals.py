@@ -1,13 +1,15 @@
 """What a plan costs in one training step. Bytes are counted; memory and time are predicted."""
 
+from functools import cached_property
 from typing import Any
 
 from partition.dsl.graph import Graph
 from partition.dsl.nodes import kind
 from partition.hardware.machine import REUSED_BYTES
 from partition.hardware.presets import Hardware, share_of_a_host, usable_share
-from partition.ir.operations import Step
+from partition.ir.moves import Transfer
 from partition.ir.placement import Split
+from partition.ir.steps import Step
 from partition.planning.cost.memory import input_bytes, memory, weight_bytes
 from partition.planning.cost.seconds import Clock, Seconds, collective_seconds
 from partition.planning.cost.traffic import transfers
@@ -19,8 +21,11 @@ class Costs:
     ) -> None:
         self._step, self._devices = step, devices
         self._batch, self._hardware, self._dtype = batch, hardware, dtype
-        self.transfers = {name: transfers(own, batch) for name, own in step.layers.items()}
         self.memory = memory(graph, step, batch, hardware)
+
+    @cached_property
+    def transfers(self) -> dict[str, list[Transfer]]:
+        return {name: transfers(own, self._batch) for name, own in self._step.layers.items()}
 
     @property
     def temporary_bytes(self) -> int:
@@ -37,7 +42,8 @@ class Costs:
     def seconds(self, replicas: int = 1) -> dict[str, Seconds]:
         """By layer. They share the time of mapping memory by how much they read and write."""
         clock = Clock(self._devices, self._batch, self._hardware, self._dtype, replicas)
-        layers = {name: clock.layer(own) for name, own in self._step.layers.items()}
+        step = self._step
+        layers = {k: clock.layer(own, k in step.recomputed) for k, own in step.layers.items()}
         mapping = clock.mapping(max(self.temporary_bytes - REUSED_BYTES, 0))
         factor = 1 + mapping / sum(each.memory for each in layers.values())
         return {name: each._replace(memory=each.memory * factor) for name, each in layers.items()}
@@ -70,6 +76,8 @@ class Costs:
             "type": kind(type(place.node.layer)),
             "output_shape": list(place.node.shape),
             "split": place.split.value,
+            "steps": place.node.times,
+            "recomputed": name in self._step.recomputed or place.node.loop is not None,
             "parameters": place.node.num_parameters,
             "needed_bytes": sum(transfer.needed for transfer in moved),
             "sent_bytes": sum(transfer.sent for transfer in moved),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from partition.dsl.connectivity import Edges, Everything, SameSite, Selective
+from partition.dsl.connectivity import Edges, Everything, Incoming, SameSite, Selective
 from partition.dsl.graph import Graph
 from partition.errors import UsageError
 from partition.ir.parts import cut_work
@@ -81,30 +81,30 @@ def cut_space(
 def _loads(graph: Graph, space: Space) -> np.ndarray:
     """[site, kind]: the work of each kind of layer in the space."""
     graphs = dict.fromkeys(
-        edges if isinstance(edges := node.connectivity, Edges) and edges.size else None
+        edges if (edges := node.edges or node.index.edges) and edges.size else None
         for node in space.layers
     )
     names = {node.name for node in space.layers}
     if any(isinstance(x.connectivity, Everything) and x.inputs[0] in names for x in graph.layers):
         graphs[None] = None
-    alike = np.ones(space.layers[0].sites, np.int64)
+    alike = np.ones(space.layers[0].homes, np.int64)
     return np.stack([edges.degrees if edges else alike for edges in graphs], 1).astype(np.int64)
 
 
 def _reads(graph: Graph, spaces: dict[str, Space]) -> Iterator[tuple[_Read, int]]:
     """With what it costs to bring one site to another device."""
     for node in graph.layers:
-        if not (own := spaces.get(node.name)):
+        if not (own := spaces.get(node.name)) or not (node.index.plain or node.wiring.graph):
             continue
         wiring, sources = node.wiring, graph.sources(node)
         for connectivity, source in zip(wiring.reads, sources, strict=True):
-            above = spaces.get(source.name)
-            if not isinstance(connectivity, Everything | SameSite):
+            above = spaces.get(source.name) if source.index.plain else None
+            if not isinstance(connectivity, Everything | SameSite | Incoming):
                 cost = source.features * (COPIES_FOR_A_MESSAGE if above else 1)
                 yield _Read(connectivity, source.sites, above, own), cost
         if wiring.surround:
             yield _Read(wiring.surround, node.sites, own, own), 2 * COPIES_FOR_A_MESSAGE
-        if wiring.writes and (above := spaces.get(sources[0].name)):
+        if wiring.writes and sources[0].index.plain and (above := spaces.get(sources[0].name)):
             yield _Read(wiring.writes, node.sites, own, above), node.features * COPIES_FOR_A_MESSAGE
 
 
@@ -129,7 +129,7 @@ def _nets(
 
 def _matrix(read: _Read) -> sparse.csr_array:
     """[output site, input site]"""
-    connectivity, sites = read.connectivity, read.readers.layers[0].sites
+    connectivity, sites = read.connectivity, read.readers.layers[0].homes
     if isinstance(connectivity, Edges):
         rows, columns = connectivity.rows(), connectivity.columns
     else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from partition.ir.operations import Step
+from partition.ir.steps import Step
 
 # Numbers are kept unless others take this share off the traffic between hosts.
 _WORTHWHILE = 0.02

@@ -46,7 +46,7 @@ class Owners:
 
     def of(self, node: LayerNode) -> Parts:
         space = self._spaces.get(node.name)
-        return (space and self._known.get(space)) or self._grid(node.grid)
+        return (space and self._known.get(space)) or self._grid(node.home_grid)
 
     def is_cut(self, node: LayerNode) -> bool:
         return self._spaces.get(node.name) in self._known
@@ -56,7 +56,7 @@ class Owners:
         found: dict[Space, None] = {}
         for node in reversed(self._graph.layers):
             own = self._spaces.get(node.name)
-            if own and (isinstance(node.connectivity, Edges) or own in found):
+            if own and (node.edges or own in found):
                 found[own] = None
                 if isinstance(node.connectivity, Edges | Flat):
                     above = filter(None, map(self._spaces.get, node.inputs))
@@ -83,7 +83,7 @@ class Owners:
     def _follow(self, space: Space, before: Parts) -> np.ndarray:
         if len(before.counts) == self._devices:
             return before.owners
-        graphs = [n.connectivity for n in space.layers if isinstance(n.connectivity, Edges)]
+        graphs = [node.edges for node in space.layers if node.edges]
         work = sum((edges.degrees for edges in graphs), np.ones_like(before.owners))
         order, owners = np.argsort(before.owners, kind="stable"), np.empty_like(before.owners)
         owners[order] = cut_work(work[order], self._devices)
@@ -98,10 +98,11 @@ class Owners:
         """For the model's windows of one rank, by what it costs to bring one site to each."""
         windows: list[tuple[Window, float]] = []
         for node in self._graph.layers:
-            wiring, source = node.wiring, self._graph.sources(node)[0]
+            wiring, source = node.wiring, self._graph.source(node)
             reading = source.features / (1 if source.name in self._spaces else COPIES_FOR_A_MESSAGE)
-            costs = (wiring.reads[0], reading), (wiring.writes, node.features), (wiring.surround, 2)
-            if len(node.grid) == rank:
+            first = next(iter(wiring.reads), None)
+            costs = (first, reading), (wiring.writes, node.features), (wiring.surround, 2)
+            if len(node.grid) == rank and node.index.plain:
                 windows += [(window, cost) for window, cost in costs if isinstance(window, Window)]
         return choose_cuts(windows, self._devices) if windows else None
 

@@ -41,6 +41,8 @@ def _layer_norm(layer: LayerNorm, context: LayerContext, x: Array) -> Array:
     node = context.place.node
 
     def average(values: Array) -> Array:
+        if not node.wiring.moments:
+            return values.mean(1, keepdims=True)
         return context.move(values.sum((0, 1), keepdims=True)) / (node.sites * node.features)
 
     centred, _, variance = _moments(context, x, average)

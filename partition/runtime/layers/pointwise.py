@@ -4,12 +4,13 @@ import operator
 import zlib
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from partition.dsl import Activation, Add, Concat, Dropout, Flatten, Rescale
+from partition.dsl import Activation, Add, Concat, Dropout, Flatten, Map, Multiply, Rescale
 from partition.dsl.connectivity import Flat
-from partition.dsl.layers import Reshape
+from partition.dsl.layers import Reshape, ScanVectors
 from partition.kernels.buffers import take
 from partition.runtime.layers.context import LayerContext, compute
 
@@ -29,8 +30,41 @@ def _add(layer: Add, context: LayerContext, *inputs: Array) -> Array:
     return context.clear_padding(reduce(operator.add, inputs))
 
 
+def _as_rows(context: LayerContext, inputs: tuple[Array, ...]) -> tuple[list[Array], int]:
+    """With an axis of features even for a whole vector, and that axis."""
+    if context.place.result_parts:
+        return [*map(context.clear_padding, inputs)], 1
+    nodes = (value.node for value in context.operation.inputs)
+    rows = context.operation.result.rows
+    return [x.reshape(len(x), rows, n.features) for x, n in zip(inputs, nodes, strict=True)], 2
+
+
+def _from_rows(context: LayerContext, y: Array) -> Array:
+    result = context.operation.result
+    if context.place.result_parts or result.layout.cover:
+        return context.clear_padding(y)
+    return y.reshape(len(y), *result.node.shape)
+
+
 @compute.register
-def _join(layer: Concat | Flatten | Reshape, context: LayerContext, *inputs: Array) -> Array:
+def _multiply(layer: Multiply, context: LayerContext, *inputs: Array) -> Array:
+    return _from_rows(context, reduce(operator.mul, _as_rows(context, inputs)[0]))
+
+
+@compute.register
+def _map(layer: Map, context: LayerContext, *inputs: Array) -> Array:
+    def row(*rows: Array) -> Array:
+        return jnp.asarray(layer.function(*rows), jnp.float32).reshape(-1)
+
+    arrays, axis = _as_rows(context, inputs)
+    other = 1 if axis == 1 else 0
+    return _from_rows(context, jax.vmap(jax.vmap(row, other, other))(*arrays))
+
+
+@compute.register
+def _join(
+    layer: Concat | Flatten | Reshape | ScanVectors, context: LayerContext, *inputs: Array
+) -> Array:
     place = context.place
     flat = isinstance(place.node.connectivity, Flat)
     if not place.result_parts:
@@ -63,7 +97,7 @@ def _dropout(layer: Dropout, context: LayerContext, x: Array) -> Array:
     by_site, by_feature, by_example = (
         _scramble(numbers.astype(jnp.uint32) ^ seeds[i])
         for i, numbers in enumerate(
-            (sites, lax.iota(jnp.int32, node.features), context.batch.examples)
+            (sites, lax.iota(jnp.int32, node.features), context.batch.examples * node.batched)
         )
     )
     by_value = _scramble(by_site[:, None] + by_feature[None])

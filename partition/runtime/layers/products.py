@@ -7,12 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from partition.dsl import Conv, Dense, Local, LocalTranspose, Sparse
+from partition.dsl import Conv, Dense, Linear, Local, LocalTranspose, Sparse
 from partition.dsl.connectivity import Window
 from partition.ir.placement import Split
 from partition.kernels.buffers import Buffer, add_at, joined, take
 from partition.kernels.cuda.schedule import Scheduled
-from partition.kernels.operations import dense_product, local_product, transposed_product
+from partition.kernels.operations import (
+    dense_product,
+    linear_product,
+    local_product,
+    transposed_product,
+)
 from partition.kernels.ragged import Ragged
 from partition.kernels.varying import vary_alike, zeros
 from partition.runtime.layers.context import LayerContext, compute
@@ -88,7 +93,17 @@ def _transposed(layer: LocalTranspose, context: LayerContext, x: Array) -> Array
 
 
 @compute.register
-def _dense(layer: Dense, context: LayerContext, x: Array) -> Array:
+def _linear(layer: Linear, context: LayerContext, x: Array) -> Array:
+    if not context.place.node.wiring.linear:
+        return _dense(layer, context, x)
+    kernel, rectifies = context.weights["kernel"], context.place.rectifies
+    bias = context.weights.get("bias", jnp.zeros(layer.features, kernel.dtype))
+    y = linear_product(context.backend, x, kernel, bias, rectifies)
+    return context.activate(None if rectifies else layer.activation, y)
+
+
+@compute.register(Dense)
+def _dense(layer: Dense | Linear, context: LayerContext, x: Array) -> Array:
     kernel, bias = context.weights["kernel"], context.weights.get("bias")
     product = partial(dense_product, context.backend)
     if context.place.split is Split.INPUTS:

@@ -18,7 +18,7 @@ from partition.runtime.processes import everywhere
 from partition.runtime.program import ByLayer
 from partition.training.feeding import Feeder
 from partition.training.job import Job, Leaves
-from partition.training.objective import Objective
+from partition.training.objective import Objective, within
 from partition.training.server.division import Division
 from partition.training.server.shards import Push
 
@@ -65,7 +65,7 @@ class Replica:
         network = without_weights(job.plan, mesh, job.kernel)
         share_cores(network, crowd)
         program = program_of(network)
-        self._feeder = Feeder(program)
+        self._feeder, self._bounds = Feeder(program), program.plan.graph.bounds
         objective = Objective(job, network)
         self._tables, self._division = objective.tables, Division(program)
         self._leaves = job.leaves(network)
@@ -127,7 +127,8 @@ class Replica:
             if losses[-1][0] is None:
                 continue
             if rate := self._options.local_learning_rate:
-                self._leaves = self._leaves._replace(trained=_less(leaves.trained, rate, gradient))
+                stepped = within(self._bounds, _less(leaves.trained, rate, gradient))
+                self._leaves = self._leaves._replace(trained=stepped)
             accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
         receipts = self._settle()
         self._start_push(

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import make_single_device_sharding
 
 from partition.dsl.inputs import Weights
-from partition.training.objective import apply_gradient
+from partition.training.objective import Bounds, apply_gradient
 
 
 class Holding(NamedTuple):
@@ -79,6 +79,7 @@ class OptimizingShard(Shard):
     def __init__(
         self,
         optimizer: optax.GradientTransformation,
+        bounds: Bounds,
         momenta: Mapping[str, float],
         in_place: bool,
         start: Holding,
@@ -91,7 +92,10 @@ class OptimizingShard(Shard):
         self._state = self._put(jax.jit(optimizer.init)(self._put(start.weights)))
         self._in_place, donated = in_place, (0, 1) if in_place else 1
         self._arrays: Any = None  # of which the holding's weights are views
-        apply, here = partial(apply_gradient, optimizer), make_single_device_sharding(device)
+        apply, here = (
+            partial(apply_gradient, optimizer, bounds),
+            make_single_device_sharding(device),
+        )
         self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=donated)
 
     def replace(self, holding: Holding) -> None:

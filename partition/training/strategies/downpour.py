@@ -85,7 +85,8 @@ class _Asynchronous:
         layers = (node.layer for node in inside(job.plan).graph.layers)
         momenta = {str(x.name): x.momentum for x in layers if isinstance(x, BatchNorm)}
         own = ReplicaOptions(False, options.n_fetch, options.local_learning_rate, options.overlap)
-        make_shard = partial(OptimizingShard, job.optimizer, momenta, isinstance(backend, Remote))
+        bounds, in_place = inside(job.plan).graph.bounds, isinstance(backend, Remote)
+        make_shard = partial(OptimizingShard, job.optimizer, bounds, momenta, in_place)
         self._server = server = Server(job, backend, make_shard, options.replicas, own)
         self.network = server.network
         bound, self._size, clocks = options.max_staleness, options.n_push, None

@@ -58,6 +58,11 @@ class Sandblaster:
 
     def _start(self, job: Job, backend: Backend) -> Trainer:
         graph = inside(job.plan).graph
+        if bounded := sorted(graph.bounds.keys() - job.frozen):
+            raise UsageError(
+                f"Sandblaster cannot keep a weight within bounds, but {bounded[0]!r} has some; pass "
+                "it through pt.Activation('softplus') instead, or use another strategy"
+            )
         for node in graph.layers:
             if isinstance(node.layer, Dropout) and node.layer.rate:
                 fault = "draws new masks at every call; leave it out"

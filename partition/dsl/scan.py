@@ -1,0 +1,107 @@
+"""Recurrence. A call of a `Scan` puts its cell's layers into the model that is being built."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from partition.dsl import arguments
+from partition.dsl.graph import Graph, Model
+from partition.dsl.layers.joins import Reshape
+from partition.dsl.layers.loops import ScanInput, ScanOutput, ScanVectors
+from partition.dsl.nodes import Call, ScanCall, Value, as_value
+from partition.errors import UsageError, check_name, whole_number
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Applies `cell`, a model with a dict of outputs, `steps` times with one set of weights.
+
+    Call it with values by the names of the cell's inputs. An input with an output's name is state,
+    and its value is the start, by default zero. Any other has the input's shape, or that with a
+    leading axis of `steps`. The result is a dict like the cell's outputs: of the last step, or with
+    `return_sequences` of all.
+
+    >>> from partition import Add, Input
+    >>> total, x = Input((3, 1), "total"), Input((3, 1))
+    >>> cell, sequence = Model([total, x], {"total": Add()(total, x)}), Input((10, 3, 1))
+    >>> Model(sequence, Scan(cell, steps=10)(x=sequence)).output_shape
+    {'total': (3, 1)}
+    """
+
+    cell: Model
+    _: KW_ONLY
+    steps: int
+    return_sequences: bool = False
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        place = self._place
+        arguments.name("Scan: name", self.name)
+        arguments.flag(f"{place}: return_sequences", self.return_sequences)
+        whole_number(f"{place}: steps", self.steps)
+        if not isinstance(self.cell, Model) or isinstance(self.cell._graph.outputs, str):
+            raise UsageError(
+                f"{place}: cell is {self.cell!r}; give a pt.Model with a dict of outputs, in which "
+                "each state has the name of its input"
+            )
+        graph = self.cell._graph
+        if any(node.wiring.loop for node in graph.layers):
+            raise UsageError(
+                f"{place}: its cell holds another Scan, and they cannot be nested; repeat the "
+                "inner cell's layers with tied_to= instead"
+            )
+        for x in graph.inputs:
+            if (after := graph.nodes[self._outputs.get(x.name, x.name)].shape) != x.shape:
+                raise UsageError(
+                    f"{place}: the state {x.name!r} enters the cell with shape {x.shape} and "
+                    f"leaves it with {after}; keep its shape, or give the output another name"
+                )
+
+    @property
+    def _place(self) -> str:
+        return f"Scan {self.name!r}" if self.name else "Scan"
+
+    @property
+    def _outputs(self) -> dict[str, str]:
+        outputs = self.cell._graph.outputs
+        assert isinstance(outputs, dict)
+        return outputs
+
+    def __call__(self, /, *unnamed: Any, **given: Any) -> dict[str, Value]:
+        graph, call = self.cell._graph, ScanCall(self.name)
+        values = self._entered(graph, call, self._checked(graph, unnamed, given))
+        named = self.cell._named | {getattr(node.layer, "tied_to", None) for node in graph.layers}
+        for node in graph.layers:
+            inputs = tuple(values[name] for name in node.inputs)
+            values[node.name] = Call(node.layer, inputs, renamable=node.name not in named)
+        states, results = {x.name for x in graph.inputs}, dict[str, Value]()
+        for key, name in self._outputs.items():
+            shape, stacked = graph.nodes[name].shape, bool(self.return_sequences)
+            layer = ScanOutput("", key, shape, self.steps, key in states, stacked)
+            call.outputs.append(end := Call(layer, (values[name],), call))
+            results[key] = Reshape((self.steps, *shape))(end) if stacked and not shape[1:] else end
+        return results
+
+    def _checked(self, graph: Graph, unnamed: Any, given: dict[str, Any]) -> dict[str, Value]:
+        names = [x.name for x in graph.inputs]
+        if unnamed:
+            raise UsageError(
+                f"{self._place} was called on a value without a name; give each by the name of "
+                f"one of the cell's inputs, {names}, such as scan({names[-1]}=value)"
+            )
+        for key in given:
+            check_name(f"{self._place}: the cell's inputs", key, names)
+        if missing := [name for name in names if name not in given | self._outputs]:
+            raise UsageError(
+                f"{self._place}: the cell's input {missing[0]!r} has no value; give "
+                f"{missing[0]}=, or make it state by giving one of the cell's outputs that name"
+            )
+        return {key: as_value(self._place, x) for key, x in given.items()}
+
+    def _entered(self, graph: Graph, call: ScanCall, given: dict[str, Value]) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        for x in graph.inputs:
+            state, sources = x.name in self._outputs, tuple(filter(None, [given.get(x.name)]))
+            if not state and len(x.shape) == 1:
+                sources = (Call(ScanVectors("", x.name, x.shape, self.steps), sources, call),)
+            values[x.name] = Call(ScanInput("", x.name, x.shape, self.steps, state), sources, call)
+        return values
