@@ -28,7 +28,9 @@ class RandomGraphNet(RandomGraph):
 
     def plan(self, devices, batch, pinned=0.6):
         owners = {
-            node.name: node.index.of_rows(self.rng.integers(devices, size=node.homes)).reshape(node.grid)
+            node.name: node.index.of_rows(self.rng.integers(devices, size=node.homes)).reshape(
+                node.grid
+            )
             for node in graph_of(self.model).layers
             if not node.wiring.follows and self.rng.random() < pinned
         }
@@ -67,7 +69,9 @@ class RandomGraphNet(RandomGraph):
 
     def _matrix(self, x):
         sites = self._size(x)[0]
-        targets = sites if self._square or self.rng.random() < 0.5 else int(self.rng.integers(2, 14))
+        targets = (
+            sites if self._square or self.rng.random() < 0.5 else int(self.rng.integers(2, 14))
+        )
         while not (mask := random_mask(self.rng, targets, sites)).any():
             pass
         return mask * self.rng.uniform(-1, 1, mask.shape).astype(np.float32)
@@ -81,7 +85,9 @@ class RandomGraphNet(RandomGraph):
         array = self.rng.standard_normal((rows, features), np.float32)
         groups = self.rng.integers(3, size=rows)
         grouped = pt.Parameter(np.ones((3, features)), groups=groups), groups
-        layer, mask = pick(self.rng, (pt.Constant(array), array), (pt.Parameter(array), None), grouped)
+        layer, mask = pick(
+            self.rng, (pt.Constant(array), array), (pt.Parameter(array), None), grouped
+        )
         return self._put(layer, mask=mask)
 
     def _beside_it(self, rows, features):
@@ -127,24 +133,39 @@ class RandomGraphNet(RandomGraph):
         first = pick(self.rng, self._local, self._conv, self._sparse, self._dense, self._linear)(x)
         layer, (source,), mask = self.steps[-1]
         other = self._linear(source, self.shapes[source][-1])
-        return self._put(pt.Add(), first, self._put(replace(layer, tied_to=first), other, mask=mask))
+        return self._put(
+            pt.Add(), first, self._put(replace(layer, tied_to=first), other, mask=mask)
+        )
 
     def _scan(self, x):
-        shape, steps, name = self.shapes[x := self._propagate(x)], pick(self.rng, 1, 2, 3), f"scan{next(self._numbers)}"
+        shape, steps, name = (
+            self.shapes[x := self._propagate(x)],
+            pick(self.rng, 1, 2, 3),
+            f"scan{next(self._numbers)}",
+        )
         cell = copy.copy(self)
         cell.steps, cell._values, cell._square = [], {}, True
         state, drive, fixed = (cell._input(shape) for _ in range(3))
         y = cell._put(pt.Concat(), state, cell._put(pt.Multiply(), drive, fixed))
         y = getattr(cell, pick(self.rng, "_propagate", "_attention", "_messages", "_synapses"))(y)
-        y = cell._put(pt.Linear(shape[-1], activation="tanh"), pick(self.rng, cell._batch_norm, cell._layer_norm)(y))
+        y = cell._put(
+            pt.Linear(shape[-1], activation="tanh"),
+            pick(self.rng, cell._batch_norm, cell._layer_norm)(y),
+        )
         outputs = {state: y, "seen": cell._put(pt.Sparse(2, mask := cell._mask(y)), y, mask=mask)}
         values = cell._values
-        model = pt.Model([values[k] for k in (state, drive, fixed)], {k: values[y] for k, y in outputs.items()})
+        model = pt.Model(
+            [values[k] for k in (state, drive, fixed)], {k: values[y] for k, y in outputs.items()}
+        )
         given = {drive: self._input((steps, *shape)), fixed: self._beside_it(*shape)}
         given |= pick(self.rng, {state: x}, {fixed: x}, {fixed: x, state: self._fixed(*shape)})
         scan = pt.Scan(model, steps=steps, return_sequences=self.rng.random() < 0.5, name=name)
         results = scan(**{key: self._values[source] for key, source in given.items()})
-        self.steps.append(Step(scan, (*given.values(),), Cell(cell.steps, [*given], [state, drive, fixed], outputs)))
+        self.steps.append(
+            Step(
+                scan, (*given.values(),), Cell(cell.steps, [*given], [state, drive, fixed], outputs)
+            )
+        )
         key = pick(self.rng, *outputs)
         return self._linear(self._keep(f"{name}.{key}", results[key]))
 

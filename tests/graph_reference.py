@@ -176,7 +176,9 @@ def forward(steps, shapes, weights, inputs, training):
             case pt.Constant():
                 y = jnp.asarray(step.mask, float)[None].repeat(batch, 0)
             case pt.Parameter():
-                y = (w["value"] if step.mask is None else w["value"][step.mask])[None].repeat(batch, 0)
+                y = (w["value"] if step.mask is None else w["value"][step.mask])[None].repeat(
+                    batch, 0
+                )
             case pt.Propagate() | pt.Gather() | pt.Aggregate() | pt.EdgeSoftmax():
                 y = _on_graph(layer, step.mask, *sources).reshape(batch, *shapes[name])
             case pt.Linear():

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import partition as pt
 from partition.kernels.cuda.nvrtc import CompileError, compile_tile
-from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, tiles
+from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, Untiled, tiles
 from partition.verification.targets import absent_mesh
 
 pytestmark = pytest.mark.compiler
@@ -39,6 +39,12 @@ def test_the_benchmarks_shapes_compile_without_spills(name, architecture):
         for task in tasks(SHAPES[name], precision):
             compiled = compile_tile(tiles(task)[0], architecture)
             assert (compiled.cubin[:4], compiled.spilled) == (b"\x7fELF", 0), task
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_the_graphs_kernels_compile_without_spills(architecture):
+    compiled = compile_tile(Untiled("graph", "graph_sums"), architecture)
+    assert (compiled.cubin[:4], compiled.spilled) == (b"\x7fELF", 0)
 
 
 def test_a_tile_that_would_spill_gets_more_registers():

@@ -6,33 +6,21 @@ import jax
 import numpy as np
 import pytest
 import reference
-import stand_in
 from cases import KERNELS, assert_close, pick, tiered
 from jax.sharding import Mesh
+from kernel_cases import kernel, normal
 
-from partition.hardware.chips import CHIPS, Chip
 from partition.kernels import operations
 from partition.kernels.buffers import Haloed, pieces
-from partition.kernels.choice import KernelBackend, choose_kernel
+from partition.kernels.choice import choose_kernel
 from partition.kernels.cpu import backend as native
-from partition.kernels.cpu.backend import Native
 from partition.kernels.cuda.schedule import Scheduled, schedule, window_ends
-from partition.kernels.portable.backend import Portable
 from partition.kernels.ragged import Ragged
 
 pytestmark = [
     pytest.mark.parametrize("name", tiered([*KERNELS, "cuda"], KERNELS)),
     pytest.mark.usefixtures("with_card"),
 ]
-
-
-def kernel(name, threads=3, block_bytes=5000):
-    """More threads and smaller blocks than usual, so that work is divided at small sizes."""
-    portable = Portable(Chip(block_bytes))
-    if name == "cuda":
-        return KernelBackend(portable, name, accelerator=CHIPS["gpu"], card=stand_in.card())
-    cpu = portable if name == "xla" else Native(name.removeprefix("native-"), threads)
-    return KernelBackend(cpu, name)
 
 
 def random_table(rng, sites, taps, inputs):
@@ -43,10 +31,6 @@ def random_table(rng, sites, taps, inputs):
     )
     table = jumps.ravel().cumsum().reshape(sites, taps) % inputs
     return np.where(rng.random(table.shape) < pick(rng, 0, 0.2), -1, table).astype(np.int32)
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def batch_first(x):

@@ -1,7 +1,8 @@
-"""The products in this folder's CUDA. All else, and a table without schedules, is portable."""
+"""The products and the graphs' kernels in this folder's CUDA. All else is portable."""
 
 import math
 from dataclasses import dataclass, field
+from functools import partialmethod
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from partition.kernels.buffers import Buffer, joined, pieces
 from partition.kernels.cuda import launch
 from partition.kernels.cuda.card import Card
 from partition.kernels.cuda.costs import suits_shared
+from partition.kernels.cuda.graphs import graphs_on
 from partition.kernels.cuda.schedule import Scheduled, connections_in, plain
 from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, Tile
 from partition.kernels.cuda.trial import tile_for
@@ -76,6 +78,18 @@ class Cuda(Portable):
             x, dy = self._anew(x, dy)
         read = _batch_last(x, batch_first)
         return launch.outer(self.card, tile, table.by_output, read, dy, shape), dy.sum(2)
+
+    def _on_graph(self, call: str, *operands: Any, **options: Any) -> Any:
+        filled = all(x.size for x in jax.tree.leaves(operands)) and sum(options.get("rows", [1]))
+        kernels = filled and graphs_on(self.card)
+        return getattr(kernels or super(), call)(*operands, **options)
+
+    propagate = partialmethod(_on_graph, "propagate")  # type: ignore[assignment]
+    propagation_gradient = partialmethod(_on_graph, "propagation_gradient")  # type: ignore[assignment]
+    gather = partialmethod(_on_graph, "gather")  # type: ignore[assignment]
+    aggregate = partialmethod(_on_graph, "aggregate")  # type: ignore[assignment]
+    largest = partialmethod(_on_graph, "largest")  # type: ignore[assignment]
+    softmax = partialmethod(_on_graph, "softmax")  # type: ignore[assignment]
 
 
 def _batch_last(x: Buffer, batch_first: bool) -> Buffer:

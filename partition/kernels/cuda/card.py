@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from partition.errors import UsageError
 from partition.kernels.cuda.nvrtc import compile_tile, library
-from partition.kernels.cuda.tiles import Tile
+from partition.kernels.cuda.tiles import Kernel
 from partition.kernels.libraries import built_library
 
 _OLDEST = 80  # the first with TF32 and asynchronous copies
@@ -23,7 +23,7 @@ class Card:
     timed: bool = True  # not in a program of several processes, which must all compile the same
     target: str = _TARGET  # the launcher's name in XLA
 
-    def compile(self, tile: Tile) -> bytes:
+    def compile(self, tile: Kernel) -> bytes:
         return compile_tile(tile, self.architecture).cubin
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,12 @@ from partition.hardware.chips import CHIPS
 from partition.kernels.buffers import Buffer, Haloed, of_pieces, pieces
 from partition.kernels.cuda import launch
 from partition.kernels.cuda.card import Card
-from partition.kernels.cuda.tiles import THREADS
+from partition.kernels.cuda.tiles import THREADS, Untiled
 from partition.kernels.cuda.trial import check_same, tried
 from partition.kernels.portable.graphs import PortableGraphs
 from partition.kernels.ragged import End, Ragged
 
 _WARP = 32
-
-
-class GraphKernel(NamedTuple):
-    entry: str
-
-    source = "graph"  # type: ignore[misc]
-    shared_bytes = 0  # type: ignore[misc]
-
-    @property
-    def constants(self) -> dict[str, int]:
-        return {}
 
 
 def _lanes(wanted: float, most: int = _WARP) -> int:
@@ -57,7 +46,7 @@ class CudaGraphs:
     def _call(
         self, entry: str, shapes: list[Any], threads: int, sizes: tuple[int, ...], *operands: Array
     ) -> list[Array]:
-        kernel, blocks = GraphKernel(f"graph_{entry}"), math.ceil(threads / THREADS)
+        kernel, blocks = Untiled("graph", f"graph_{entry}"), math.ceil(threads / THREADS)
         return launch.call(self.card, kernel, blocks, shapes, (THREADS, *sizes), *operands)
 
     def _sums(self, tables: Any, x: Buffer, w: Array | None, rows: tuple[int, ...]) -> Buffer:
@@ -113,7 +102,7 @@ def graphs_on(card: Card) -> CudaGraphs | None:
 
 def _checked(kernels: CudaGraphs) -> CudaGraphs:
     """On a graph with a hub, an empty row and a halo, and on small whole numbers."""
-    kernels.card.compile(GraphKernel("graph_sums"))
+    kernels.card.compile(Untiled("graph", "graph_sums"))
     if kernels.card.device is None:
         return kernels
     rng = np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """Calls a kernel from JAX. Its code is part of the call, so compiled programs can be cached."""
 
 import hashlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 from partition.kernels.buffers import Buffer, of_pieces, pieces
 from partition.kernels.cuda.card import Card
 from partition.kernels.cuda.schedule import connections_in
-from partition.kernels.cuda.tiles import THREADS, Tile
+from partition.kernels.cuda.tiles import THREADS, Kernel, Tile
 from partition.kernels.varying import vary_like
 
 
@@ -20,7 +21,8 @@ def sums(
     """`rows` are those of the result's part, and of its halo if it has one."""
     shapes = [(n, tile.features, tile.batch) for n in rows]
     sizes = sum(rows), connections_in(len(schedule), sum(rows)), len(pieces(x)[0]), rows[0]
-    results = _call(card, tile, [*shapes, (1,)][:2], sizes, schedule, *_both(x), w, bias)
+    operands = schedule, *both(x), w, bias
+    results = call(card, tile, tile.grid(sum(rows)), [*shapes, (1,)][:2], sizes, *operands)
     return of_pieces(results[: len(rows)])
 
 
@@ -28,27 +30,32 @@ def outer(
     card: Card, tile: Tile, schedule: Array, x: Buffer, dy: Array, shape: tuple[int, ...]
 ) -> Array:
     sizes = len(dy), connections_in(len(schedule), len(dy)), len(pieces(x)[0])
-    return _call(card, tile, [shape], sizes, schedule, *_both(x), dy)[0]
+    return call(card, tile, tile.grid(len(dy)), [shape], sizes, schedule, *both(x), dy)[0]
 
 
-def _both(x: Buffer) -> tuple[Array, Array]:
+def both(x: Buffer) -> tuple[Array, Array]:
     """Without a halo, the part stands in its place."""
-    return pieces(x)[0], pieces(x)[-1]
+    return pieces(x)[0].astype(jnp.float32), pieces(x)[-1].astype(jnp.float32)
 
 
-def _call(
-    card: Card, tile: Tile, shapes: list[tuple[int, ...]], sizes: tuple[int, ...], *operands: Array
+def call(
+    card: Card,
+    kernel: Kernel,
+    blocks: int,
+    shapes: list[Any],
+    sizes: tuple[int, ...],
+    *given: Array,
 ) -> list[Array]:
-    cubin, results = card.compile(tile), [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
+    cubin, results = card.compile(kernel), [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
+    name = f"{kernel.entry} {kernel.shared_bytes}".encode()
     outputs = jax.ffi.ffi_call(card.target, results, vmap_method="sequential")(
-        operands[0],
-        *(x.astype(jnp.float32) for x in operands[1:]),
+        *(x if x.dtype == jnp.int32 else x.astype(jnp.float32) for x in given),
         cubin=cubin,
-        digest=hashlib.sha256(cubin + b"%d" % tile.shared_bytes).hexdigest(),
-        entry=tile.entry,
-        shared_bytes=np.int32(tile.shared_bytes),
-        blocks=np.int32(tile.grid(sizes[0])),
+        digest=hashlib.sha256(cubin + name).hexdigest(),
+        entry=kernel.entry,
+        shared_bytes=np.int32(kernel.shared_bytes),
+        blocks=np.int32(blocks),
         threads=np.int32(THREADS),
         sizes=np.array(sizes, np.int32),
     )
-    return [vary_like(output, *operands) for output in outputs]
+    return [vary_like(output, *given) for output in outputs]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from partition.errors import UsageError
-from partition.kernels.cuda.tiles import Tile
+from partition.kernels.cuda.tiles import Kernel
 
 _SOURCES = Path(__file__).parent
 _FOLDERS = {13: "cu13", 12: "cuda_nvrtc"}  # in NVIDIA's wheels, by the version of CUDA
@@ -50,10 +50,10 @@ def _strings(texts: list[bytes]) -> ctypes.Array[c_char_p]:
 
 
 @cache
-def compile_tile(tile: Tile, architecture: int) -> Compiled:
+def compile_tile(tile: Kernel, architecture: int) -> Compiled:
     """For as many blocks at a time as leave each thread the registers that it needs."""
     for blocks in (3, 2, 1):
-        cubin, log = _compile(tile.entry, tile.constants | {"BLOCKS": blocks}, architecture)
+        cubin, log = _compile(tile.source, tile.constants | {"BLOCKS": blocks}, architecture)
         if not (frames := re.findall(r"(\d+) bytes stack frame", log)):
             raise CompileError(f"NVRTC did not say whether registers spill: {log}")
         if not (spilled := sum(map(int, frames))):
@@ -61,7 +61,7 @@ def compile_tile(tile: Tile, architecture: int) -> Compiled:
     return Compiled(cubin, spilled, blocks)
 
 
-def _compile(entry: str, constants: dict[str, int], architecture: int) -> tuple[bytes, str]:
+def _compile(file: str, constants: dict[str, int], architecture: int) -> tuple[bytes, str]:
     nvrtc, program = library(), c_void_p()
     nvrtc.nvrtcGetErrorString.restype = c_char_p
 
@@ -72,7 +72,7 @@ def _compile(entry: str, constants: dict[str, int], architecture: int) -> tuple[
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
-    source, headers = _SOURCES / f"{entry}.cu", sorted(_SOURCES.glob("*.cuh"))
+    source, headers = _SOURCES / f"{file}.cu", sorted(_SOURCES.glob("*.cuh"))
     texts, names = [h.read_bytes() for h in headers], [h.name.encode() for h in headers]
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=-v"]
     options += [f"-D{name}={value}" for name, value in constants.items()]

@@ -49,6 +49,10 @@ class Tile(NamedTuple):
     ahead: int  # the steps whose weights a warp asks for at once
 
     @property
+    def source(self) -> str:
+        return self.entry
+
+    @property
     def constants(self) -> dict[str, int]:
         return {name.upper(): n for name, n in self._asdict().items() if name != "entry"}
 
@@ -59,6 +63,21 @@ class Tile(NamedTuple):
     def grid(self, rows: int) -> int:
         other = self.batch / self.width if self.entry == "sums" else self.channels / self.depth
         return groups(rows) * math.ceil(self.features / self.span) * math.ceil(other)
+
+
+class Untiled(NamedTuple):
+    """A kernel that takes all its sizes as it runs."""
+
+    source: str
+    entry: str
+    shared_bytes: int = 0
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {}
+
+
+Kernel = Tile | Untiled
 
 
 def tiles(task: Task) -> list[Tile]:

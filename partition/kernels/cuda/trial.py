@@ -5,10 +5,11 @@ import math
 import re
 import threading
 import timeit
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,19 +31,25 @@ _CHECKED_VALUES, _TIMED_VALUES = 1 << 20, 1 << 27  # in one array. The latter fi
 _CALLS, _TURNS = 8, 3
 _FATAL = re.compile(r"illegal|misaligned.address|launch.fail", re.IGNORECASE)
 
+_Found = TypeVar("_Found")
+
 _one_at_a_time = threading.Lock()  # or replicas would time each other
 
 
 @cache
 def tile_for(card: Card, task: Task) -> Tile | None:
+    return tried(card, str(task), partial(_choose, card, task))
+
+
+def tried(card: Card, task: str, trial: Callable[[], _Found]) -> _Found | None:
     """None, after a warning, if the kernel cannot be trusted with this task."""
     # In a thread, since this one is tracing a program, and these must run now.
-    result: Future[Tile] = Future()
+    result: Future[_Found] = Future()
 
     def work() -> None:
         try:
             with _one_at_a_time, jax.default_device(card.device):
-                result.set_result(_choose(card, task))
+                result.set_result(trial())
         except BaseException as error:
             result.set_exception(error)
 
@@ -58,8 +65,7 @@ def tile_for(card: Card, task: Task) -> Tile | None:
             error.add_note(f"This came in the CUDA kernel's trial for {task}; use kernel='auto'.")
             raise
         logging.getLogger("partition").warning(
-            "The CUDA kernel failed its trial for %s, so the portable kernel computes this "
-            "product: %s",
+            "The CUDA kernel failed its trial for %s, so the portable kernel computes that: %s",
             task,
             error,
         )
@@ -155,6 +161,10 @@ def _check(card: Card, task: Task, tile: Tile) -> None:
     read[-1] = -1
     problem = _Problem(task, row, read, *mask.shape)
     found = jax.jit(lambda *x: joined(problem.run(card, tile, *x)))(*problem.operands)
-    expected = jax.jit(problem.expected)(*problem.operands)
-    if wrong := np.sum(np.asarray(found) != np.asarray(expected)):
-        raise _Mismatch(f"{wrong:,} of {found.size:,} results differ from the portable kernel's")
+    check_same(found, jax.jit(problem.expected)(*problem.operands))
+
+
+def check_same(found: Any, expected: Any, tolerance: float = 0) -> None:
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        if wrong := np.sum(~np.isclose(a, b, rtol=tolerance, atol=0)):
+            raise _Mismatch(f"{wrong:,} of {a.size:,} results differ from the portable kernel's")

@@ -11,6 +11,7 @@
 #define DECLARE(name) static int name;
 CONSTANTS(DECLARE)
 
+#include <graph.cu>
 #include <outer.cu>
 #include <sums.cu>
 
@@ -111,11 +112,12 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigne
     return kInvalidValue;
   }
   const std::lock_guard lock(mutex);
-#define SET(name) name = function->constants.at(#name);
+#define SET(name) name = function->constants[#name];
   CONSTANTS(SET)
-  const bool summing = function->entry == "sums";
-  Machine machine(threads, shared,
-                  [&] { summing ? Call(sums, parameters) : Call(outer, parameters); });
+  Machine machine(threads, shared, [&] {
+#define RUN(kernel) (function->entry == #kernel ? Call(kernel, parameters) : void())
+    RUN(sums), RUN(outer), RUN(graph_sums), RUN(graph_dots), RUN(graph_gather), RUN(graph_reduce);
+  });
   machine.ignored_line = bench.ignored_line;
   machine.watched = bench.watched, machine.watched_end = bench.watched_end;
   for (unsigned i = bench.first_block; i < blocks && machine.fault.empty(); ++i) machine.Run(i);
