@@ -106,6 +106,9 @@ def output_and_gradients(net, x, dy):
         return y, *backward(dy)
 
     y, dw, dx = run(weights, tables, x, dy)
+    if not dw:
+        return y, dx, {}
+    dw = jax.tree.map(lambda g, w: jax.device_put(g, w.sharding), dw, weights)  # zeros are whole
     # Padding that had a gradient would enter norms, and train.
     for layer, own in program_of(net).real_rows(dw["layers"]).items():
         for name, counts in own.items():

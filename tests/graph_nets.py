@@ -158,7 +158,10 @@ class RandomGraphNet(RandomGraph):
             [values[k] for k in (state, drive, fixed)], {k: values[y] for k, y in outputs.items()}
         )
         given = {drive: self._input((steps, *shape)), fixed: self._beside_it(*shape)}
-        given |= pick(self.rng, {state: x}, {fixed: x}, {fixed: x, state: self._fixed(*shape)})
+        given[state] = x
+        if self.rng.random() < 0.7:  # the state starts at zero, or as a constant
+            given[fixed] = self._put(pt.Add(), given.pop(state), given[fixed])
+            given |= {state: self._fixed(*shape)} if self.rng.random() < 0.5 else {}
         scan = pt.Scan(model, steps=steps, return_sequences=self.rng.random() < 0.5, name=name)
         results = scan(**{key: self._values[source] for key, source in given.items()})
         self.steps.append(

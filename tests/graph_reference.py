@@ -128,7 +128,9 @@ def _on_graph(layer, matrix, x, w=None):
         case pt.Gather():
             return (out_of if layer.end == "source" else into) @ x
         case pt.Aggregate(reduce="max"):
-            return jnp.where(degrees > 0, own.max(2), 0)
+            # Under jit, max's own derivative compares values that may be rounded differently.
+            wins = jax.nn.softmax(1e9 * jnp.maximum(jax.lax.stop_gradient(own), -1e9), 2)
+            return jnp.where(degrees > 0, (wins * x[:, None]).sum(2), 0)
         case pt.Aggregate():
             return into.T @ x / (np.maximum(degrees, 1) if layer.reduce == "mean" else 1)
     return jax.nn.softmax(own[:, rows], 2)[:, np.arange(len(rows)), np.arange(len(rows))]

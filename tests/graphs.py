@@ -53,7 +53,7 @@ class RandomGraph:
         for kind in kinds:
             last = getattr(self, f"_{kind}")(last)
         self.inputs = [name for name, value in self._values.items() if isinstance(value, pt.Input)]
-        outputs = {last, pick(rng, *(step.layer.name for step in self.steps))}
+        outputs = {last, pick(rng, *(k for k in self._values if k not in self.inputs))}
         self.model = pt.Model(
             [self._values[name] for name in self.inputs],
             {name: self._values[name] for name in sorted(outputs, key=lambda name: name != last)},
@@ -226,7 +226,7 @@ def some_kinds(seed, share, shares):
 
 
 def every_kind(share, shares):
-    """Over the `shares`, models that hold every class of layer."""
+    """Over the `shares`, models that hold every class of layer, but for those of graph_nets.py."""
     kinds = [*KINDS, "local", "dense", "max_pool", "avg_pool", "rescale"]
     kinds = np.random.default_rng(0).permutation(kinds)[share::shares]
     return RandomGraph(np.random.default_rng(share), ["local", *kinds])
@@ -247,12 +247,12 @@ def with_random_splits(rng, model, devices, batch, prefer=(), dtype="float32"):
     def decide(node, above):
         splits = possible_splits(graph, node, not any(above))
         split = next((Split(x) for x in prefer if x in splits), None) or pick(rng, *splits)
-        choice = Choice(split, parts(node.sites))
+        choice = Choice(split, parts(node.homes))
         if split is Split.FEATURES:
             return choice._replace(work=units(node))
         if split is Split.CONNECTIONS:
             return choice._replace(work=parts(len(node.connectivity.columns)))
-        if split is Split.INPUTS and isinstance(node.layer, pt.Dense):
+        if split is Split.INPUTS and not node.wiring.writes:
             return choice._replace(work=units(graph.sources(node)[0]), scatter=rng.random() < 0.5)
         return choice
 

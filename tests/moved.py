@@ -33,8 +33,15 @@ def compiled_step(plan):
 
 def moved_bytes(plan):
     """A permute counts its size times its pairs; any other, its result's size times the devices."""
+    text = compiled_step(plan)
+    trips = dict(re.findall(r'body=(%[\w.-]+).*known_trip_count":\{"n":"(\d+)"', text))
+    blocks = filter(str.strip, text.split("\n\n"))
+    return sum(int(trips.get(block.split()[0], 1)) * _moved(plan, block) for block in blocks)
+
+
+def _moved(plan, text):
     total = 0
-    for result, kind, rest in COLLECTIVE.findall(compiled_step(plan)):
+    for result, kind, rest in COLLECTIVE.findall(text):
         shapes = re.findall(r"(\w+)\[([\d,]*)\]", result)
         size = sum(
             WIDTHS[dtype] * math.prod(map(int, filter(None, dims.split(","))))

@@ -82,7 +82,8 @@ def _restore_arrays(place: str, known: dict[str, Any], saved: dict[str, Any]) ->
             known[brief] = Data(array.reshape(saved["shape"]))
         if repr(known[brief]) != brief:
             raise ValueError(
-                f"a layer's {'connections' if 'matrix' in saved else 'values'} are not those that were saved"
+                f"a layer's {'connections' if 'matrix' in saved else 'values'} are not those that "
+                "were saved"
             )
     return known[brief]
 

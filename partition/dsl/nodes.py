@@ -49,6 +49,8 @@ class Wiring:
     halo_apart: bool = False
     # Whether it calls a function on each site, with that site's connections.
     sitewise: bool = False
+    # Whether it is a plain sum, so that all its inputs get one gradient.
+    adds: bool = False
     # Whether it draws random numbers in training mode.
     random: bool = False
     # For its backward pass. The last two come with the inputs; "sums" are before activation.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from partition.dsl.connectivity import SameSite
 from partition.dsl.graph import Graph
 from partition.dsl.nodes import Node
 from partition.ir.feature_groups import units_of_a_site
@@ -58,11 +59,16 @@ class Lowering:
     def layer(
         self, place: Placement, sources: Sequence[Value], made: dict[Any, Move]
     ) -> tuple[Value, list[Operation]]:
-        """Its result, and its operations. Of the moves that were `made` before, none is repeated."""
+        """Its result, and its operations. A move that was `made` before is not repeated."""
         node, operations, inputs, links = place.node, list[Operation](), [], []
+        ways: dict[Any, None] = {}
 
         def moved(move: Move, *by: Any) -> Value:
-            if made.setdefault(key := (type(move), move.source, *by), move) is move:
+            if (key := (type(move), move.source, *by)) not in made:
+                if node.wiring.adds and move.source.learned:
+                    way = type(move), move.source.layout, *by
+                    move, ways[way] = replace(move, echoes=way in ways), None
+                made[key] = move
                 operations.append(move)
             return made[key].result
 
@@ -182,5 +188,5 @@ def _link(place: Placement, reads: Any, readers: Parts, x: Value) -> Link:
         held=layout.cover,
         everywhere=place.split is Split.NONE,
         in_place=place.in_place and layout.batch_first,
-        apart=place.node.wiring.halo_apart,
+        apart=place.node.wiring.halo_apart and not isinstance(reads, SameSite),
     )

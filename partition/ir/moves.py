@@ -3,7 +3,7 @@
 What is only moved travels in the plan's precision, and what is summed in float32.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from partition.ir.layouts import DTYPE_BYTES, FLOAT_BYTES, Value
@@ -43,6 +43,12 @@ class Move:
     key: str  # of its tables, among those of its layer
     devices: int
     dtype: str
+    # Whether another move takes the same gradient back the same way. XLA then sends it once.
+    echoes: bool = field(default=False, kw_only=True)
+
+    @property
+    def returns(self) -> bool:
+        return self.source.learned and not self.echoes
 
     def transfers(self, batch: int) -> list[Transfer]:
         """In the forward and the backward pass, each time that it is made."""
@@ -80,7 +86,7 @@ class Take(Move):
     link: Link | None  # None for its examples, and not some sites
 
     def transfers(self, batch: int) -> list[Transfer]:
-        copied = self.source.learned and not self.source.layout.by_batch
+        copied = self.returns and not self.source.layout.by_batch
         return summed(self.source.size(batch), self.devices) * copied
 
     def received(self, batch: int) -> int:
@@ -103,7 +109,7 @@ class Exchange(Move):
 
     def transfers(self, batch: int) -> list[Transfer]:
         site, rounds = self._site(batch) * self._width, self.link.rounds
-        back = [round.reversed() for round in rounds if self.source.learned]
+        back = [round.reversed() for round in rounds if self.returns]
         return [
             Transfer(int(r.sizes.sum()) * site, r.size * len(r.sizes) * site, r.size * site, r)
             for r in (*rounds, *back)
@@ -136,7 +142,7 @@ class AllGather(Move):
 
     def transfers(self, batch: int) -> list[Transfer]:
         parts, site = self.parts, self._site(batch)
-        backward = self.source.learned and not self.final
+        backward = self.returns and not self.final
         needed, sent = len(parts.owners) * site, parts.size * self.devices * site
         if parts.mostly_padding:
             return summed(needed, self.devices) * (1 + backward)
@@ -185,7 +191,7 @@ class AllToAll(Move):
         elsewhere = needed * site * batch * (devices - 1) // devices
         received = rows * site * examples
         each = Transfer(elsewhere, received * devices, received, personal=True)
-        return [each] * (1 + self.source.learned)
+        return [each] * (1 + self.returns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,10 @@ class _Incidence(Form):
 
 def _largest_tangent(backend: KernelBackend, y: Array, operands: Any, tangents: Any) -> Array:
     targets, e = operands
-    wins = lax.stop_gradient(e) == gather(backend, targets, lax.stop_gradient(y))
+    # XLA may compute e anew for each reader, and round it differently. So one copy is compared.
+    each = lax.iota(jnp.int32, len(e) + 1)
+    e = aggregate(backend, End(each[:-1], each), lax.stop_gradient(e))
+    wins = e == gather(backend, targets, _largest(backend, targets, e))
     winners = aggregate(backend, targets, wins.astype(e.dtype))
     return aggregate(backend, targets, jnp.where(wins, tangents[1], 0)) / jnp.maximum(winners, 1)
 

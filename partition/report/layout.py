@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from partition.dsl.graph import Graph
+from partition.dsl.nodes import LayerNode
 from partition.planning.cut.spaces import Space, find_spaces
 
 _PIVOTS = 8
@@ -19,19 +20,25 @@ def place_sites(graph: Graph) -> dict[str, np.ndarray]:
     starts: dict[Space | str, int] = {}
     total, links = 0, []
     for name, edges in graph.edges.items():
-        (source,) = graph.sources(graph.nodes[name])  # type: ignore[arg-type]
+        node = graph.nodes[name]
+        assert isinstance(node, LayerNode)
+        if node.connectivity != edges:  # it reads nothing at the sources
+            continue
+        source = graph.source(node)
         own = spaces[name]
         above = own if edges.grid == (edges.inputs,) else spaces.get(source.name, source.name)
         for space, sites in ((own, edges.grid[0]), (above, edges.inputs)):
             if space not in starts:
                 starts[space], total = total, total + sites
         links.append((edges, starts[own], starts[above]))
+    if not links:
+        return {}
     pairs = [(edges.rows() + own, edges.columns + above) for edges, own, above in {*links}]
     rows, columns = (np.concatenate(ends) for ends in zip(*pairs, strict=True))
     joined = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (total, total))
     places = _embed(joined + joined.T)
     return {
-        name: places[starts[space] :][: graph.nodes[name].sites]
+        name: places[starts[space] :][: graph.nodes[name].homes]
         for name, space in spaces.items()
         if space in starts and len(space.grid) == 1
     }

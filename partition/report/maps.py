@@ -7,10 +7,16 @@ import numpy as np
 
 from partition.dsl.nodes import Node
 from partition.ir.parts import Parts
-from partition.ir.placement import Placement
+from partition.ir.placement import Placement, Split
 from partition.planning.partitioning import Partitioning
 
 _MOST_SLICES, _SLICES_A_ROW = 9, 3
+
+
+def drawn(plan: Partitioning) -> list[Placement]:
+    """The layers that lie in parts. Connections and sequences lie with sites, and get no map."""
+    places = (place for place in plan.placements.values() if place.node.index.plain)
+    return [place for place in places if place.result_parts and place.split is not Split.BATCH]
 
 
 class Maps:

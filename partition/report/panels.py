@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partition.ir.links import Route
+from partition.ir.links import Link, Route
 from partition.ir.placement import Placement, Split
 from partition.planning.partitioning import Partitioning
-from partition.report.maps import Maps, shrink
+from partition.report.maps import Maps, drawn, shrink
 
 # Pictures get coarser until all of them fit in this many bytes.
 _MOST_BYTES, _SIDES = 3_500_000, (512, 256, 128, 64, 32, 16, 8, 4)
+_FEW_MAPS = 24
 
 
 class Panels(NamedTuple):
@@ -28,11 +29,7 @@ def pack(values: np.ndarray) -> str:
 
 
 def panels(plan: Partitioning, maps: Maps) -> Panels:
-    places = [
-        place
-        for place in plan.placements.values()
-        if place.result_parts and place.split is not Split.BATCH
-    ]
+    places = _unlike(plan, drawn(plan))
     arrays: dict[str, int] = {}  # layers often have the same
     for side in _SIDES:
         arrays.clear()
@@ -48,6 +45,24 @@ def panels(plan: Partitioning, maps: Maps) -> Panels:
         else:
             break
     return Panels(places[: len(pictures)], pictures, list(arrays))
+
+
+def _unlike(plan: Partitioning, places: list[Placement]) -> list[Placement]:
+    """Of a deep model, one of the layers that have the same owners and are read in the same way."""
+    if len(places) <= _FEW_MAPS:
+        return places
+    first: dict[Any, Placement] = {}
+    for place in places:
+        links = frozenset(x for x in _links(plan, place) if x.route is not Route.STAY)
+        first.setdefault((place.node.grid, place.owners.digest, place.work.digest, links), place)
+    return [*first.values()]
+
+
+def _links(plan: Partitioning, place: Placement) -> list[Link]:
+    name, computes = place.node.name, plan.step.computes
+    links = [x for op in computes.values() for x in op.links if x.source.name == name]
+    inner = computes[name].inner
+    return [*links, inner] if inner and place.split is not Split.FEATURES else links
 
 
 def _picture(plan: Partitioning, maps: Maps, place: Placement, side: int) -> dict[str, Any]:
@@ -81,11 +96,7 @@ def _picture(plan: Partitioning, maps: Maps, place: Placement, side: int) -> dic
 
 def _halo(plan: Partitioning, place: Placement) -> tuple[np.ndarray, np.ndarray, bool]:
     """Each device with each site of the layer that it fetches, and whether all fetch them all."""
-    node = place.node
-    computes = plan.step.computes
-    links = [x for op in computes.values() for x in op.links if x.source.name == node.name]
-    if (inner := computes[node.name].inner) and place.split is not Split.FEATURES:
-        links.append(inner)
+    node, links = place.node, _links(plan, place)
     pairs = [np.zeros(0, int)]
     for messages in (link.messages for link in links if link.rounds):
         pairs.append(np.repeat(messages.targets, messages.sizes) * node.sites + messages.sites)

@@ -10,10 +10,10 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from partition.ir.placement import Split, products
+from partition.ir.placement import products
 from partition.planning.partitioning import Partitioning
 from partition.report import text
-from partition.report.maps import Maps, shrink
+from partition.report.maps import Maps, drawn, shrink
 
 _LABELS = string.digits + string.ascii_letters
 _MAP_ROWS, _MAP_COLUMNS = 8, 24
@@ -74,11 +74,7 @@ def table(rows: text.Rows, left: int = 0) -> Table:
 
 def _map(plan: Partitioning) -> list[RenderableType]:
     """Of the layer with the most arithmetic, among those that lie in parts."""
-    places = [
-        place
-        for place in plan.placements.values()
-        if place.result_parts and place.split is not Split.BATCH
-    ]
+    places = drawn(plan)
     if plan.devices == 1 or not places:
         return []
     place = max(places, key=lambda place: products(place.node, place.source))

@@ -45,7 +45,8 @@ def layer_rows(plan: Partitioning) -> Rows:
             [
                 layer["name"],
                 "×".join(map(str, layer["output_shape"])),
-                "-" if layer["split"] == "none" else layer["split"],
+                ("-" if layer["split"] == "none" else layer["split"])
+                + f", {layer['steps']:,} steps" * (layer["steps"] > 1),
                 f"{layer['parameters']:,}" if layer["parameters"] else "-",
                 decimal(layer["needed_bytes"]) if layer["needed_bytes"] else "-",
                 f"{layer['imbalance']:.2f}",
@@ -64,6 +65,8 @@ def traffic(plan: Partitioning) -> str:
 def memory(plan: Partitioning) -> str:
     costs = plan.costs
     used = f"Predicted memory a device: {decimal(sum(costs.memory))} of {decimal(costs.capacity())}"
+    if again := len(plan.step.recomputed):
+        return f"{used}, which fits since the backward pass recomputes {count(again, 'layer')}."
     if costs.fits():
         return f"{used}, which fits."
     if (enough := devices_to_fit(plan)) == plan.devices:

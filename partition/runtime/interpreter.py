@@ -135,7 +135,7 @@ class Interpreter:
         return running
 
     def _varying(self, values: Values) -> Callable[[Array], Array]:
-        """What a loop carries must have one type, so it is taken to differ wherever anything does."""
+        """What a loop carries keeps one type, so it must vary wherever anything does."""
         known = jax.tree.leaves(([*values.values()], self.tables))
         return lambda x: vary_like(x, *known)
 

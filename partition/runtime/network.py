@@ -37,7 +37,7 @@ from partition.storage import SavedNetwork, write_network
 
 
 class Table(nnx.Variable[jax.Array]):
-    """A table of indices or of constants. As a variable it reaches `jit` as an argument, and is not baked in."""
+    """Indices or constants. As a variable it reaches `jit` as an argument, and is not baked in."""
 
 
 class Feeds:

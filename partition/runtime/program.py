@@ -131,7 +131,7 @@ class Program:
         return jax.tree.map(abstract, self.layouts)
 
     def draw(self, tables: Tables, key: Array) -> ByLayer:
-        """The first weights. Layers that are drawn alike share one program, and the rest another."""
+        """The first weights. Layers drawn alike share one program, and the rest another."""
         places, kinds = self.plan.placements, list[tuple[Any, list[str]]]()
         for name in self.layouts:
             kind = drawing(places[name]), self._table_names[name]

@@ -1,6 +1,6 @@
 """A layer's placement as index tables. They are data, so that every device runs one program.
 
-Every table has one shape on all devices, and is padded with -1. Layers share equal ones. A layer has
+A table has one shape on all devices, and is padded with -1. Layers share equal ones. A layer has
 
     sites        [part]         the global number of each site that this device owns
     work         [work]         the same for its units of work, if those are not its sites

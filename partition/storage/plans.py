@@ -1,7 +1,7 @@
 """A plan: one JSON file, with the model, the settings, and each layer's split and owners.
 
-Version 2 added the splits "batch" and "connections", and "scatter", and gives equal owners and equal
-matrices once. It reads version 1 as it is.
+Version 2 added the splits "batch" and "connections", and "scatter", and gives equal owners and
+equal matrices once. It reads version 1 as it is.
 """
 
 import json

@@ -19,6 +19,8 @@ from partition.verification.probe import probe_job
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\((.*)"
 )
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) [^\n]*\{$(.*?)^\}", re.MULTILINE | re.DOTALL)
+_CALLED = re.compile(r"(?:body|calls|to_apply)=%([\w.-]+)")
 _SHAPE = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 
@@ -39,17 +41,26 @@ def compile_step(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> 
 
 def sent_bytes(compiled: Any, devices: int) -> int:
     """A permute counts its size times its pairs; any other, its result's size times the devices."""
-    total = 0
-    for result, kind, started, rest in _COLLECTIVE.findall(compiled.as_text()):
-        sizes = [
-            int(bits) // 8 * math.prod(int(n) for n in shape.split(",") if n)
-            for bits, shape in _SHAPE.findall(result.replace("u32[]", ""))  # a TPU's handles
-        ]
-        # The start of an asynchronous one, other than a sum, lists its operands before its results.
-        size = sum(sizes[len(sizes) // 2 :] if started and kind != "all-reduce" else sizes)
-        pairs = re.search(r"source_target_pairs=\{(.*?\})\}", rest)
-        total += size * (pairs[1].count("{") if pairs else devices)
+    totals: dict[str, int] = {}  # of each computation, which comes after those that it calls
+    for name, text in _COMPUTATION.findall(compiled.as_text()):
+        total = sum(_bytes_of(devices, *found) for found in _COLLECTIVE.findall(text))
+        for line in text.splitlines():
+            trips = re.search(r'known_trip_count":\{"n":"(\d+)"', line)
+            called = sum(totals.get(each, 0) for each in _CALLED.findall(line))
+            total += called * (int(trips[1]) if trips else 1)
+        totals[name] = total
     return total
+
+
+def _bytes_of(devices: int, result: str, kind: str, started: str, rest: str) -> int:
+    sizes = [
+        int(bits) // 8 * math.prod(int(n) for n in shape.split(",") if n)
+        for bits, shape in _SHAPE.findall(result.replace("u32[]", ""))  # a TPU's handles
+    ]
+    # The start of an asynchronous one, other than a sum, lists its operands before its results.
+    size = sum(sizes[len(sizes) // 2 :] if started and kind != "all-reduce" else sizes)
+    pairs = re.search(r"source_target_pairs=\{(.*?\})\}", rest)
+    return size * (pairs[1].count("{") if pairs else devices)
 
 
 def memory_bytes(compiled: Any) -> int:

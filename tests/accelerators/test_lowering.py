@@ -2,7 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
+from graph_nets import RandomGraphNet
 from graphs import every_kind, with_splits
 from jax.sharding import AbstractMesh
 
@@ -12,6 +14,12 @@ from partition.plans import changed
 from partition.verification.compiled import trace_step
 
 SHARES = 3
+
+
+def models(share):
+    if share < SHARES:
+        return every_kind(share, SHARES)
+    return RandomGraphNet(np.random.default_rng(1), ["attention", "messages", "gate", "scan"])
 
 
 def lowered(plan):
@@ -26,13 +34,13 @@ def summed_types(text):
 def test_the_models_hold_every_kind_of_layer():
     exported = (getattr(pt, name) for name in pt.__all__)
     kinds = {each for each in exported if isinstance(each, type) and issubclass(each, Layer)}
-    assert {type(s.layer) for i in range(SHARES) for s in every_kind(i, SHARES).steps} == kinds
+    assert {type(s.layer) for i in range(SHARES + 1) for s in models(i).steps} == {*kinds, pt.Scan}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("share", range(SHARES + 1))
 def test_a_step_lowers_with_halos_and_float32_sums(share, dtype):
-    plan = every_kind(share, SHARES).plan(4, batch=8, pinned=0.3)
+    plan = models(share).plan(4, batch=8, pinned=0.3)
     for text in lowered(changed(plan, 4, 8, plan.hardware, dtype)):
         assert "collective_permute" in text
         assert "custom_call @partition_" not in text and "callback" not in text

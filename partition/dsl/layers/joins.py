@@ -39,7 +39,7 @@ class Add(Layer):
             raise UsageError(
                 f"its inputs are {_shapes(sources)}; bring them to one shape, such as with {how}"
             )
-        return Wiring(sources[0].shape, (SameSite(),) * len(sources))
+        return Wiring(sources[0].shape, (SameSite(),) * len(sources), adds=True)
 
 
 def _rows_of(sources: tuple[Node, ...], features: int) -> Wiring:

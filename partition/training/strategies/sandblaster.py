@@ -60,8 +60,8 @@ class Sandblaster:
         graph = inside(job.plan).graph
         if bounded := sorted(graph.bounds.keys() - job.frozen):
             raise UsageError(
-                f"Sandblaster cannot keep a weight within bounds, but {bounded[0]!r} has some; pass "
-                "it through pt.Activation('softplus') instead, or use another strategy"
+                f"Sandblaster cannot keep a weight within bounds, but {bounded[0]!r} has some; "
+                "pass it through pt.Activation('softplus') instead, or use another strategy"
             )
         for node in graph.layers:
             if isinstance(node.layer, Dropout) and node.layer.rate:
