@@ -21,21 +21,13 @@ import scipy
 import torch
 from flax import nnx
 from jax.experimental import sparse
+from meshes import mesh
 from timing import Step, jax_step, race
 
 import partition as pt
 
 TARGET = 3.0
 BATCH = 64
-
-
-def mesh(points: int = 20_000) -> Any:
-    """A triangulation of random points, numbered by bands. Each reads itself and its neighbours."""
-    places = np.random.default_rng(0).random((points, 2))
-    starts, columns = scipy.spatial.Delaunay(places).vertex_neighbor_vertices
-    graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts))
-    order = scipy.sparse.csgraph.reverse_cuthill_mckee(graph)
-    return graph[order][:, order] + scipy.sparse.eye_array(points)
 
 
 def pathways(genes: int = 20_000, count: int = 2_000) -> Any:
