@@ -98,10 +98,19 @@ class Scan:
         return {key: as_value(self._place, x) for key, x in given.items()}
 
     def _entered(self, graph: Graph, call: ScanCall, given: dict[str, Value]) -> dict[str, Value]:
-        values: dict[str, Value] = {}
+        values, anew = dict[str, Value](), self._read_anew(graph)
         for x in graph.inputs:
             state, sources = x.name in self._outputs, tuple(filter(None, [given.get(x.name)]))
             if not state and len(x.shape) == 1:
                 sources = (Call(ScanVectors("", x.name, x.shape, self.steps), sources, call),)
-            values[x.name] = Call(ScanInput("", x.name, x.shape, self.steps, state), sources, call)
+            layer = ScanInput("", x.name, x.shape, self.steps, state, x.name in anew)
+            values[x.name] = Call(layer, sources, call)
         return values
+
+    def _read_anew(self, graph: Graph) -> set[str]:
+        """What a dropout or a batch norm reads, if it does not read the state too."""
+        reads = {x.name: {x.name} for x in graph.inputs}
+        for node in graph.layers:
+            reads[node.name] = set().union(*(reads[name] for name in node.inputs))
+        changing = (reads[x.name] for x in graph.layers if x.wiring.random or x.wiring.running)
+        return set().union(*(names for names in changing if names.isdisjoint(self._outputs)))

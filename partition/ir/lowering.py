@@ -2,9 +2,9 @@
 and the moves that take an output to the user."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from partition.dsl.connectivity import SameSite
@@ -61,13 +61,15 @@ class Lowering:
     ) -> tuple[Value, list[Operation]]:
         """Its result, and its operations. A move that was `made` before is not repeated."""
         node, operations, inputs, links = place.node, list[Operation](), [], []
-        ways: dict[Any, None] = {}
+        ways: set[Any] = set()
 
-        def moved(move: Move, *by: Any) -> Value:
-            if (key := (type(move), move.source, *by)) not in made:
-                if node.wiring.adds and move.source.learned:
-                    way = type(move), move.source.layout, *by
-                    move, ways[way] = replace(move, echoes=way in ways), None
+        def moved(move: Move, output: bool = False) -> Value:
+            link = getattr(move, "link", None)
+            way = type(move), link, bool(move.result.pieces), getattr(move, "final", False)
+            if (key := (move.source, *way)) not in made:
+                if node.wiring.adds and move.source.learned and not output:
+                    move = replace(move, echoes=(move.source.layout, *way) in ways)
+                    ways.add((move.source.layout, *way))
                 made[key] = move
                 operations.append(move)
             return made[key].result
@@ -77,14 +79,13 @@ class Lowering:
                 x = moved(self._to_batch(x, str(i)))
             links.append(link := _link(place, reads, place.readers[i], x))
             if move := None if link.everywhere else self._fetch(link, x, str(i), self._dtype):
-                by = () if isinstance(move, AllGather) else (link, bool(move.result.pieces))
-                x = moved(move, *by)
+                x = moved(move)
             inputs.append(x)
         result = Value.of(node, self._layout(place, sources), node.name in self._graph.learned)
         inner = self._inner(place, result, any(x.learned for x in sources))
         operations.append(Compute(place, tuple(inputs), tuple(links), result, *inner))
         if node.name in self._graph.output_names:
-            operations += self._output(result)
+            operations.append(self._output(result, partial(moved, output=True)))
         return result, operations
 
     def _layout(self, place: Placement, sources: Sequence[Value]) -> Layout:
@@ -159,7 +160,7 @@ class Lowering:
             return _Inner(moves=(self._move(Sum, sums, sums, "inner", backward),) * 2)
         return _Inner()
 
-    def _output(self, y: Value) -> list[Operation]:
+    def _output(self, y: Value, moved: Callable[[Move], Value]) -> Output:
         node, layout, slabs = replace(y.node, batched=True), y.layout, self._slabs(y.node.grid)
         divided = layout.parts and self._devices > 1
         logits = len(node.shape) == 1 and node.sites <= _MOST_LOGITS
@@ -167,13 +168,13 @@ class Lowering:
             link = Link(slabs.window, node, layout.parts, slabs.parts)
             move = self._fetch(link, y, "output", self._dtype)
             result = Value(node, WHOLE, y.learned, math.prod(slabs.shape))
-            return [*filter(None, [move]), Output(move.result if move else y, result, slabs, link)]
+            return Output(moved(move) if move else y, result, slabs, link)
         result = Value.of(node, WHOLE, y.learned)
         if not divided:
-            return [Output(y, result, None, None)]
+            return Output(y, result, None, None)
         whole = Value.of(y.node, Layout(), y.learned)
         gather = self._move(AllGather, y, whole, "output", layout.parts, True)
-        return [gather, Output(whole, result, None, None)]
+        return Output(moved(gather), result, None, None)
 
 
 def _link(place: Placement, reads: Any, readers: Parts, x: Value) -> Link:

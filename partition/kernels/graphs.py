@@ -4,7 +4,7 @@ A value on connections is `[connection, feature, batch]`. Those that are padding
 get zeros.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,16 @@ from partition.kernels.tangents import with_tangent
 from partition.kernels.varying import vary_alike, zeros
 
 
-def propagate(backend: KernelBackend, graph: Ragged, x: Buffer, w: Array) -> Array:
+def propagate(
+    backend: KernelBackend, graph: Ragged, x: Buffer, w: Array, by_source: Array | None = None
+) -> Array:
     """y[t, f, b] = Σ over e = (s → t) of w[e, the head of f, b] x[s, f, b]
 
-    A `w` with one example serves all.
+    A `w` with one example serves all. The backward pass is quicker with a copy of it `by_source`.
     """
-    graph, x, w = vary_alike(graph, x, w)
+    graph, x, w, by_source = vary_alike(graph, x, w, lax.stop_gradient(by_source))
     like = partial(zeros, (len(graph.starts) - 1, *pieces(x)[0].shape[1:]), w)
-    return gradient(_Propagation(backend, w.shape[2] == 1), 2, graph, x, w, like)
+    return gradient(_Propagation(backend, w.shape[2] == 1), 2, (graph, by_source), x, w, like)
 
 
 def gather(backend: KernelBackend, end: End, x: Buffer) -> Array:
@@ -58,17 +60,25 @@ class _Propagation(Form):
 
     backend: KernelBackend
     shared: bool  # whether w serves all examples
+    copied: bool = True  # whether w is still the one whose copy is fixed
+
+    def along(self, argument: int) -> Form:
+        return replace(self, copied=self.copied and argument != 1)
 
     @property
     def batch_axes(self) -> tuple[int | None, ...]:
         return 2, None if self.shared else 2, 2
 
     def gradient(self, by: int, fixed: Any, *arguments: Any) -> Any:
-        x, w, y = arguments
+        (graph, copy), (x, w, y) = fixed, arguments
         if by == 1:
-            return self.backend.run("propagation_gradient", fixed, x, y, shape=w.shape)
+            return self.backend.run("propagation_gradient", graph, x, y, shape=w.shape)
         read, rows = (y, lengths(x)) if by == 0 else (x, lengths(y))
-        return self.backend.run("propagate", fixed, read, w, rows=rows, backwards=by == 0)
+        if by == 0 and self.copied and copy is not None:
+            return self.backend.run(
+                "propagate", graph.reversed(), y, copy, rows=rows, backwards=False
+            )
+        return self.backend.run("propagate", graph, read, w, rows=rows, backwards=by == 0)
 
 
 @dataclass(frozen=True)

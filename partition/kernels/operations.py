@@ -20,6 +20,7 @@ from partition.kernels.tangents import filled, moves, with_tangent
 from partition.kernels.varying import vary_alike, zeros
 
 _X, _W, _Y = range(3)  # the arguments of a product's form
+_FEW = 8
 
 
 def local_product(
@@ -58,8 +59,8 @@ def linear_product(backend: KernelBackend, x: Array, w: Array, bias: Array, rect
 
 
 def with_huge_pages(backend: KernelBackend, x: Array) -> Array:
-    """`x`. The program that computes it asks for huge pages for all its temporary memory."""
-    return after(backend.run("huge_pages"), x)
+    """`x`. A program that needs its gradient asks for huge pages for all its temporary memory."""
+    return linear(lambda same: same, lambda dx: after(backend.run("huge_pages"), dx), x)
 
 
 def dense_product(backend: KernelBackend, sums: str, w: Array, x: Array) -> Array:
@@ -97,6 +98,14 @@ def transpose(backend: KernelBackend, x: Array, leading: int = 1) -> Array:
     return linear(
         there, back, x, like=lambda: jnp.transpose(x, (*range(leading, x.ndim), *range(leading)))
     )
+
+
+def repeated(x: Array, count: int, axis: int) -> Array:
+    """Along an axis of size 1. XLA's CPU adds a few slices sooner than it sums along an axis."""
+    if not 1 < count <= _FEW:
+        return jnp.repeat(x, count, axis)
+    there = partial(jnp.repeat, repeats=count, axis=axis)
+    return linear(there, lambda dy: reduce(jnp.add, jnp.split(dy, count, axis)), x)
 
 
 @dataclass(frozen=True)

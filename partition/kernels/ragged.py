@@ -15,6 +15,11 @@ class Ragged(NamedTuple):
     readers: Array  # [connections]: `targets`, in that order
     source_starts: Array  # [inputs + 1]: where each input site's begin in `by_source`
 
+    def reversed(self) -> "Ragged":
+        """From the targets to the sources, for a forward pass only."""
+        ends = self.sources.at[self.by_source].get(mode="fill", wrap_negative_indices=False)
+        return self._replace(starts=self.source_starts, sources=self.readers, targets=ends)
+
     def towards(self, sources: bool) -> tuple[Array, Array, Array | None]:
         """For sums at one end: the starts of its rows, the sites that they read, and the numbers of
         their connections unless those are in order."""

@@ -27,7 +27,7 @@ from partition.runtime.devices import PART
 from partition.runtime.messages import all_gather, all_to_all, permute
 from partition.runtime.tables import Tables
 
-RECEIVED = "received"  # the name of what comes from other devices
+KEPT = "kept"  # the name of what is never recomputed, such as all that comes from other devices
 
 
 class Mover(NamedTuple):
@@ -44,7 +44,7 @@ class Mover(NamedTuple):
         y = _move(move, self, self.tables["links"].get(move.key), x)
         # An exchange marks only its halo.
         marked = type(move) in (Take, Exchange) or move.devices == 1
-        return y if marked else checkpoint_name(y, RECEIVED)
+        return y if marked else checkpoint_name(y, KEPT)
 
 
 @singledispatch
@@ -73,7 +73,7 @@ def _exchange(move: Exchange, _: Mover, tables: Tables, part: Array) -> Buffer:
     part, sent = linear(_and_some, _add_some, part, tables["send"])
     outgoing = zip(lax.split(sent, [round.size for round in rounds]), rounds, strict=True)
     halo = jnp.concatenate([permute(x, r.pairs, move.dtype) for x, r in outgoing])
-    buffer = Haloed(part, checkpoint_name(halo, RECEIVED))
+    buffer = Haloed(part, checkpoint_name(halo, KEPT))
     return buffer if move.link.apart else joined(buffer)
 
 

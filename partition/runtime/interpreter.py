@@ -16,10 +16,11 @@ from partition.ir.operations import Compute, Output
 from partition.ir.steps import Loop, Recomputed, Step, Task
 from partition.kernels.buffers import Buffer, joined, of_pieces, pieces, take
 from partition.kernels.choice import KernelBackend
-from partition.kernels.operations import transpose
+from partition.kernels.operations import repeated, transpose
+from partition.kernels.order import after
 from partition.kernels.varying import vary_like
 from partition.runtime.batches import BatchSlice
-from partition.runtime.exchange import RECEIVED, Mover
+from partition.runtime.exchange import KEPT, Mover
 from partition.runtime.layers import LayerContext, compute
 from partition.runtime.ordering import read_before_update
 from partition.runtime.tables import Tables
@@ -28,7 +29,7 @@ from partition.runtime.weights import WeightLayout
 ByLayer = dict[str, dict[str, Array]]
 Values = dict[Value, Any]
 
-_KEEP = jax.checkpoint_policies.save_only_these_names(RECEIVED)  # so that no message is sent twice
+_KEEP = jax.checkpoint_policies.save_only_these_names(KEPT)  # so that no message is sent twice
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,13 @@ class Interpreter:
             own = values | {
                 op.result: (before | slices)[k] for k, op in (states | sequences).items()
             }
+            for op in named(loop.entries, "fixed").values():  # or its messages would be hoisted
+                own[op.result] = after(number.astype(jnp.float32), own[op.result])
             weights = {k: own | running.get(k, {}) for k, own in self.weights.items()}
             key = None if self.key is None else random.fold_in(self.key, number)
             running = replace(self, weights=weights, key=key, updated=())._run(loop.body, own)
-            after, stack = ({k: result(op, own) for k, op in x.items()} for x in (carried, stacked))
-            return (after, running), stack
+            later, stack = ({k: result(op, own) for k, op in x.items()} for x in (carried, stacked))
+            return (later, running), stack
 
         start = {name: vary(values[op.result]) for name, op in states.items()}
         for name, op in lasts.items():
@@ -152,7 +155,7 @@ class Interpreter:
 
     def _for_each_example(self, x: Buffer, value: Value) -> Any:
         axis = 0 if value.layout.batch_first else 2
-        return jax.tree.map(lambda piece: jnp.repeat(piece, self.batch.size, axis), x)
+        return jax.tree.map(lambda piece: repeated(piece, self.batch.size, axis), x)
 
     def _compute(self, op: Compute, buffers: list[Buffer]) -> tuple[Array, dict[str, Array]]:
         node, wiring = op.place.node, op.place.node.wiring

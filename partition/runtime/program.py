@@ -1,6 +1,6 @@
 """A plan as one `shard_map` program, which every device of the mesh runs on its own tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,9 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from partition.dsl.inputs import Weights
+from partition.hardware.machine import REUSED_BYTES
 from partition.kernels.choice import KernelBackend
+from partition.kernels.operations import with_huge_pages
 from partition.kernels.varying import vary_like
 from partition.planning.partitioning import Partitioning
 from partition.runtime.buckets import one_for_each_replica, stacked
@@ -179,6 +181,7 @@ class Program:
         batch = ends.batch(len(next(iter(inputs.values()))))
         measuring = mode.measuring if batch.total else ()
         running = {name: self.plan.graph.running[name] for name in measuring}
+        weights = self._paged(weights, summing.layers if summing else [*weights])
         stacks = self._stacks(weights, summing) if summing and batch.replicas > 1 else {}
         entered = {name: ends.enter(step.inputs[name], x) for name, x in inputs.items()}
         arrays, input_specs = ({k: pair[i] for k, pair in entered.items()} for i in range(2))
@@ -208,6 +211,16 @@ class Program:
             whole = mode.outputs == "whole"
             outputs[name] = ends.leave(op.slabs, outputs[name], batch.total, whole)
         return outputs, statistics
+
+    def _paged(self, weights: ByLayer, trained: Sequence[str]) -> ByLayer:
+        """The request goes with the smallest gradient, if a step's memory is mapped afresh."""
+        running = self.plan.graph.running
+        own = [(w.size, n, k) for n in trained for k, w in weights[n].items() if n not in running]
+        if not own or self.plan.costs.temporary_bytes <= 2 * REUSED_BYTES:
+            return weights
+        _, layer, name = min(own)
+        paged = with_huge_pages(self.backend, weights[layer][name])
+        return weights | {layer: weights[layer] | {name: paged}}
 
     def _stacks(self, weights: ByLayer, summing: Summing) -> ByLayer:
         running = self.plan.graph.running

@@ -11,8 +11,6 @@ from jax import Array
 from partition.data import Batch
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError
-from partition.hardware.machine import REUSED_BYTES
-from partition.kernels.operations import with_huge_pages
 from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import along
@@ -28,7 +26,6 @@ class Objective:
     def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
         self._job, self._drops = job, network.dropout is not None
         self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
-        self._kernel = program_of(network).backend
         self._summing = Summing(all_reduce, job.trainable) if all_reduce else None
         self._mesh, step = program_of(network).mesh, inside(job.plan).step
         slabs = any(x.slabs for x in step.outputs.values())
@@ -69,8 +66,6 @@ class Objective:
         whole = self._in_slabs_on_cpus and _has_fft(jax.make_jaxpr(mean_loss)(leaves.trained))
         differentiated = jax.value_and_grad(mean_loss, has_aux=True)
         (loss, running), gradient = differentiated(leaves.trained, whole)
-        if inside(self._job.plan).costs.temporary_bytes > 2 * REUSED_BYTES:  # surely mapped afresh
-            loss = with_huge_pages(self._kernel, loss)
         return loss, gradient, running
 
     def _network(self, leaves: Leaves, tables: Any, step: int) -> Network:

@@ -160,10 +160,8 @@ class Synapses(torch.autograd.Function):
         return transposed @ dy, dw, None, None
 
 
-def fly(matrix: Any, groups: Any, weights: Any, x: np.ndarray, dy: np.ndarray) -> Forms:
-    """`groups` has the rows of each weight, as in its `Parameter`."""
+def fly(matrix: Any, pair: np.ndarray, weights: Any, x: np.ndarray, dy: np.ndarray) -> Forms:
     w, counts = leaves(weights), torch.from_numpy(matrix.data.astype("f4"))
-    rows = {name: torch.from_numpy(each.astype(np.int64)) for name, each in groups.items()}
     target, source = (torch.from_numpy(end.astype(np.int64)) for end in matrix.nonzero())
     order = torch.from_numpy(np.argsort(matrix.indices, kind="stable"))
     there, back = csr(matrix), csr(matrix.T.tocsr())
@@ -181,10 +179,10 @@ def fly(matrix: Any, groups: Any, weights: Any, x: np.ndarray, dy: np.ndarray) -
 
     def form(synapses: Callable[[Any], Any]) -> Step:
         def forward() -> Any:
-            own = {name: w[name]["value"].index_select(0, rows[name]) for name in rows}
-            product, v, found = synapses(own["strength"][:, 0] * counts), 0 * drives[0], []
+            strengths = w["strength"]["value"][:, 0].index_select(0, torch.from_numpy(pair))
+            product, v, found = synapses(strengths * counts), 0 * drives[0], []
             for drive in drives:
-                found.append(v := v + own["rate"] * (product(v.relu()) + own["rest"] + drive - v))
+                found.append(v := v + 0.4 * (product(v.relu()) + drive - v))
             return torch.stack(found)
 
         def step() -> Any:

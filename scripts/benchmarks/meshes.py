@@ -13,5 +13,3 @@ def mesh(points: int = 20_000) -> Any:
     graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts))
     order = scipy.sparse.csgraph.reverse_cuthill_mckee(graph)
     return (graph[order][:, order] + scipy.sparse.eye_array(points)).sorted_indices()
-
-

@@ -76,15 +76,21 @@ def on_block(_: Any) -> Any:
 
 
 def on_fly(options: Any) -> Any:
+    """With a strength for each pair of types, and one fixed rate."""
     graph, types, _ = connectome.eye(json.loads(options.fly.read_bytes()), 15)
+    graph /= abs(graph).sum(1).mean()
+    target, source = np.unique(types, return_inverse=True)[1][np.array(graph.nonzero())]
+    pairs, pair = np.unique(target * len(types) + source, return_inverse=True)
+    print(f"the fly has {len(types):,} cells, {graph.nnz:,} connections and {len(pairs)} pairs")
+    v, drive = (pt.Input((len(types), 1), name) for name in ("v", "drive"))
+    strength = pt.Parameter(np.ones((len(pairs), 1)), groups=pair, name="strength")
+    synapses = pt.Multiply()(strength, pt.Constant(graph.data[:, None]))
+    current = pt.Propagate(graph)(pt.Activation("relu")(v), synapses)
+    after = pt.Map(lambda v, i, u: v + 0.4 * (i + u - v))(v, current, drive)
+    scan = pt.Scan(pt.Model([v, drive], {"v": after}), steps=40, return_sequences=True)
     x = pt.Input((40, len(types), 1))
-    scan = pt.Scan(connectome.cell(graph, types), steps=40, return_sequences=True)
-    net, given, dy = prepared(model := pt.Model(x, scan(drive=x)["v"]), 4)
-    layers = {node.name: node.layer for node in graph_of(model).layers}
-    groups = {name: layers[name].groups.array for name in net.get_weights()}  # type: ignore[attr-defined]
-    graph.eliminate_zeros()
-    print(f"the fly has {len(types):,} cells and {graph.nnz:,} connections")
-    forms = graph_peers.fly(graph / abs(graph).sum(1).mean(), groups, net.get_weights(), given["x"], dy)
+    net, given, dy = prepared(pt.Model(x, scan(drive=x)["v"]), 4)
+    forms = graph_peers.fly(graph, pair, net.get_weights(), given["x"], dy)
     return net, our_step(net, given, dy), forms
 
 

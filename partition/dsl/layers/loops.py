@@ -50,6 +50,7 @@ class ScanVectors(ScanEnd):
 @dataclass(frozen=True)
 class ScanInput(ScanEnd):
     state: bool
+    anew: bool  # whether what follows from it differs between steps, even if it does not
 
     _role = "input."
     _takes: ClassVar = 0, 1, "one value"
@@ -65,7 +66,9 @@ class ScanInput(ScanEnd):
                     f"{self.key}= has shape {x.shape}; give the shape of the cell's input, "
                     f"{shape}{other}"
                 )
-            if not self.state and not x.batched:  # what follows from it is computed once
+            if not self.state and not (
+                x.batched and self.anew
+            ):  # what follows from it is computed once
                 return Wiring(shape, reads)
         return Wiring(shape, reads, loop=loop, crosses="state" if self.state else "fixed")
 

@@ -5,6 +5,7 @@
 
 #include "product.h"
 #include "tiles.h"
+#include "transpose.h"
 
 namespace partition {
 namespace {
@@ -72,7 +73,32 @@ INLINE void PrefetchRow(const Passing& call, int64_t k, int64_t column) {
   }
 }
 
-template <int V, int W, bool ByLane>
+// Whether some rows' entries of a table are all below `limit`.
+INLINE bool Below(const int32_t* table, const int32_t* starts, Range rows, uint32_t limit) {
+  uint32_t most = 0;
+  for (int64_t k = starts[rows.begin], end = starts[rows.end]; k < end; ++k) {
+    most = most > uint32_t(table[k]) ? most : table[k];
+  }
+  return most < limit;
+}
+
+// A row of one vector takes so few instructions that checks would double them. So if a chunk reads
+// only the part, and has one weight for a connection, it is checked at once.
+enum Reading { kChecked, kPlain, kPermuted };
+
+template <int V, int W, bool ByLane, typename Visit>
+INLINE void WithReading(const Passing& call, Range rows, Visit visit) {
+  if constexpr (V == 1 && !ByLane) {
+    if (call.width == W && call.weights == 1 && call.read &&
+        Below(call.read, call.starts, rows, call.x.split)) {
+      if (!call.weight_of) return visit(Number<kPlain>{});
+      if (Below(call.weight_of, call.starts, rows, call.count)) return visit(Number<kPermuted>{});
+    }
+  }
+  visit(Number<kChecked>{});
+}
+
+template <int V, int W, bool ByLane, int How>
 void SumTile(const Passing& given, Range rows, int64_t column, float* y) {
   const Passing call = given;  // a copy, which no store can alias
   const Heads<V, W> heads(call, column);
@@ -80,13 +106,18 @@ void SumTile(const Passing& given, Range rows, int64_t column, float* y) {
   for (int64_t r = rows.begin; r < rows.end; ++r, y += call.width) {
     Vector<W> sums[kChains][V] = {};
     auto add = [&](int64_t k, Vector<W>* to) __attribute__((always_inline)) {
-      PrefetchRow<V * W>(call, k, column);
-      const float* row = ReadBy(call, k);
-      const uint32_t number = call.weight_of ? call.weight_of[k] : k;
-      if (!row || number >= call.count) return;
-      const float* w = call.w + number * call.weights;
-      UNROLL for (int j = 0; j < V; ++j) {
-        to[j] += Load<ByLane ? W : 1>(w + heads.of[j]) * Load<W>(row + column + j * W);
+      if constexpr (How != kChecked) {
+        const float w = call.w[How == kPlain ? k : call.weight_of[k]];
+        to[0] += w * Load<W>(call.x.part + int64_t(call.read[k]) * W);
+      } else {
+        PrefetchRow<V * W>(call, k, column);
+        const float* row = ReadBy(call, k);
+        const uint32_t number = call.weight_of ? call.weight_of[k] : k;
+        if (!row || number >= call.count) return;
+        const float* w = call.w + number * call.weights;
+        UNROLL for (int j = 0; j < V; ++j) {
+          to[j] += Load<ByLane ? W : 1>(w + heads.of[j]) * Load<W>(row + column + j * W);
+        }
       }
     };
     int64_t k = call.starts[r];
@@ -104,9 +135,43 @@ void SumTile(const Passing& given, Range rows, int64_t column, float* y) {
 
 void GraphSums(const Passing& call, Range rows, float* y) {
   ForEachWeightedTile(call, rows, [&](auto v, auto w, auto by_lane, Range some, int64_t column) {
-    SumTile<decltype(v)::value, decltype(w)::value, decltype(by_lane)::value>(
-        call, some, column, y + (some.begin - rows.begin) * call.width);
+    constexpr int V = decltype(v)::value, W = decltype(w)::value, kByLane = decltype(by_lane)::value;
+    WithReading<V, W, kByLane>(call, some, [&](auto how) {
+      SumTile<V, W, kByLane, decltype(how)::value>(call, some, column,
+                                                   y + (some.begin - rows.begin) * call.width);
+    });
   });
+}
+
+// The sums of four vectors.
+template <int W>
+INLINE Vector<4> Sums(const Vector<W> (&of)[4]) {
+  if constexpr (W == 4) {
+    const Vector<4> a = Mix<4, 0, 1, 4, 5>(of[0], of[1]) + Mix<4, 2, 3, 6, 7>(of[0], of[1]);
+    const Vector<4> b = Mix<4, 0, 1, 4, 5>(of[2], of[3]) + Mix<4, 2, 3, 6, 7>(of[2], of[3]);
+    return Mix<4, 0, 2, 4, 6>(a, b) + Mix<4, 1, 3, 5, 7>(a, b);
+  } else {
+    return Vector<4>{Sum<W>(of[0]), Sum<W>(of[1]), Sum<W>(of[2]), Sum<W>(of[3])};
+  }
+}
+
+// For rows of one vector, with one weight for a connection.
+template <int W, int How>
+void NarrowDots(const Passing& given, Range rows, const float* dy, float* dw) {
+  const Passing call = given;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const Vector<W> held = Load<W>(dy + r * W);
+    auto times = [&](int64_t k) __attribute__((always_inline)) {
+      const float* row = How == kChecked ? ReadBy(call, k) : call.x.part + int64_t(call.read[k]) * W;
+      return How == kChecked && !row ? Vector<W>{} : held * Load<W>(row);
+    };
+    int64_t k = call.starts[r];
+    const int64_t end = call.starts[r + 1];
+    for (; k + 4 <= end; k += 4) {
+      Store<4>(dw + k, Sums<W>({times(k), times(k + 1), times(k + 2), times(k + 3)}));
+    }
+    for (; k < end; ++k) dw[k] = Sum<W>(times(k));
+  }
 }
 
 template <int V, int W, bool ByLane>
@@ -143,8 +208,15 @@ void DotTile(const Passing& given, Range rows, int64_t column, const float* dy, 
 
 void GraphDots(const Passing& call, Range rows, const float* dy, float* dw) {
   ForEachWeightedTile(call, rows, [&](auto v, auto w, auto by_lane, Range some, int64_t column) {
-    DotTile<decltype(v)::value, decltype(w)::value, decltype(by_lane)::value>(call, some, column,
-                                                                              dy, dw);
+    constexpr int V = decltype(v)::value, W = decltype(w)::value, kByLane = decltype(by_lane)::value;
+    if constexpr (V == 1 && !kByLane) {
+      if (call.width == W && call.weights == 1) {
+        return WithReading<V, W, kByLane>(call, some, [&](auto how) {
+          NarrowDots<W, decltype(how)::value != kChecked>(call, some, dy, dw);
+        });
+      }
+    }
+    DotTile<V, W, kByLane>(call, some, column, dy, dw);
   });
 }
 

@@ -10,6 +10,7 @@ namespace partition {
 namespace {
 
 constexpr int64_t kKernelFloats = 1 << 15;  // that one pass reads, so that they stay in the cache
+constexpr int64_t kChannelsAtOnce = 12;
 
 // From `sites` matrices [rows, columns] to their transposes.
 INLINE void TransposeEach(const float* from, float* to, int64_t sites, int64_t rows,
@@ -35,7 +36,7 @@ void LinearForward(const Shape& shape, const float* x, const float* w, const flo
   for (int64_t first = sites.begin; first < sites.end; first += step) {
     const Range some{first, Min(first + step, sites.end)};
     const int64_t rows = (some.end - first) * batch;
-    const float* a = ByExample(x, some, channels, batch, scratch + rows * features);
+    const float* a = ByExample(x, some, channels, batch, scratch + (batch > 1) * rows * features);
     float *out = y + first * features * batch, *c = batch == 1 ? out : scratch;
     for (int64_t k = 0; k < channels; k += chunk) {
       const Span span{a + k, w + k * features, Min(chunk, channels - k)};
@@ -63,9 +64,18 @@ void LinearGradient(const Shape& shape, const float* x, const float* dy, float* 
   for (int64_t first = sites.begin; first < sites.end; first += step) {
     const Range some{first, Min(first + step, sites.end)};
     const int64_t rows = (some.end - first) * batch;
-    const Span span{ByExample(x, some, channels, batch, scratch + rows * features),
+    const Span span{ByExample(x, some, channels, batch, scratch + (batch > 1) * rows * features),
                     ByExample(dy, some, features, batch, scratch), rows};
-    Multiply<kDepthMajor, true>({&span, 1, channels, features, dw}, channels);
+    // A few channels at a time, between which the next sites' cotangent is asked for.
+    const int64_t next = Min(step, sites.end - some.end) * batch * features;
+    for (int64_t m = 0, asked = 0; m < channels; m += kChannelsAtOnce) {
+      const int64_t count = Min(kChannelsAtOnce, channels - m);
+      for (; asked < next * (m + count) / channels; asked += 16) {
+        __builtin_prefetch(dy + some.end * batch * features + asked, 0, 2);
+      }
+      const Span few{span.a + m, span.b, rows};
+      Multiply<kDepthMajor, true>({&few, 1, channels, features, dw + m * features}, count);
+    }
     ForEachTile<4>(features, [&](auto vectors, auto lanes, int64_t column) {
       constexpr int V = decltype(vectors)::value, W = decltype(lanes)::value;
       Vector<W> sums[V] = {};

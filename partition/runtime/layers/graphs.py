@@ -1,12 +1,14 @@
 """The layers that pass values along a graph's connections."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from partition.dsl import Aggregate, EdgeSoftmax, Gather, Propagate
 from partition.kernels import graphs
-from partition.kernels.buffers import Buffer
+from partition.kernels.buffers import Buffer, take
 from partition.kernels.ragged import End, Ragged
+from partition.runtime.exchange import KEPT
 from partition.runtime.layers.context import LayerContext, compute
 
 
@@ -16,8 +18,13 @@ def _targets(context: LayerContext) -> End:
 
 @compute.register
 def _propagate(layer: Propagate, context: LayerContext, x: Buffer, w: Array | None = None) -> Array:
-    w = context.tables["data"][:, None, None] if w is None else w
-    return graphs.propagate(context.backend, Ragged(**context.reads["graph"]), x, w)
+    graph, copy = Ragged(**context.reads["graph"]), None
+    if w is None:
+        w = context.tables["data"][:, None, None]
+    elif context.place.node.loop and not context.operation.inputs[1].node.loop:
+        # JAX makes what is kept, and the same at all steps, once before the loop.
+        copy = checkpoint_name(take(lax.stop_gradient(w), graph.by_source), KEPT)
+    return graphs.propagate(context.backend, graph, x, w, copy)
 
 
 @compute.register

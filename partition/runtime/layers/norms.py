@@ -36,13 +36,27 @@ def _rescale(context: LayerContext, centred: Array, variance: Array, epsilon: fl
     return context.clear_padding(centred * factor + _spread(context, "bias"))
 
 
+def _row_norm(layer: LayerNorm, context: LayerContext, x: Array) -> Array:
+    """As a matrix with the features last, since XLA's CPU reduces any other shape slowly."""
+    sites, features, batch = x.shape
+    rows = context.clear_padding(x).mT.reshape(sites * batch, features)
+    centred = rows - rows.mean(1, keepdims=True)
+    variance = (centred * centred).mean(1).reshape(sites, 1, batch)
+    inverse = context.activate(lax.rsqrt, variance + layer.epsilon).reshape(len(rows), 1)
+    scale, bias = (_spread(context, name)[:, :, 0] for name in ("scale", "bias"))
+    if len(scale) > 1:
+        scale, bias = scale.repeat(batch, 0), bias.repeat(batch, 0)
+    y = centred * inverse * scale + bias
+    return context.clear_padding(y.reshape(sites, batch, features).mT)
+
+
 @compute.register
 def _layer_norm(layer: LayerNorm, context: LayerContext, x: Array) -> Array:
     node = context.place.node
+    if not node.wiring.moments:
+        return _row_norm(layer, context, x)
 
     def average(values: Array) -> Array:
-        if not node.wiring.moments:
-            return values.mean(1, keepdims=True)
         return context.move(values.sum((0, 1), keepdims=True)) / (node.sites * node.features)
 
     centred, _, variance = _moments(context, x, average)
