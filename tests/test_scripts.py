@@ -59,6 +59,17 @@ def test_the_pathway_script(tmp_path):
     assert "6 of the 6 planted genes lead" in printed
 
 
+def test_the_diffusion_script(tmp_path):
+    options = "heat.png", "--sites=300", "--epochs=12", "--devices=1"
+    assert "300 sites" in python(tmp_path, ROOT / "scripts/train_diffusion.py", *options)
+    assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_motion_script(tmp_path):
+    assert "671 cells" in python(tmp_path, ROOT / "scripts/train_motion.py", "tuning.png")
+    assert (tmp_path / "tuning.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_run_on_a_private_ray_keeps_to_loopback(tmp_path):
     printed = python(tmp_path, ROOT / "scripts/checks/loopback.py")
     assert "0 calls name another; 0 files are left" in printed

@@ -63,6 +63,11 @@ def with_huge_pages(backend: KernelBackend, x: Array) -> Array:
     return linear(lambda same: same, lambda dx: after(backend.run("huge_pages"), dx), x)
 
 
+def held(backend: KernelBackend, x: Array) -> Array:
+    """`x`, as an array in memory. XLA would keep what it is made of for the backward pass."""
+    return linear(partial(backend.run, "held"), lambda same: same, x)
+
+
 def dense_product(backend: KernelBackend, sums: str, w: Array, x: Array) -> Array:
     """The matrix product that `sums` spells, as for `einsum`."""
     w, x = vary_alike(w, x)  # before x is rounded, so that its gradient is summed in float32

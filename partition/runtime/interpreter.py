@@ -17,7 +17,7 @@ from partition.ir.steps import Loop, Recomputed, Step, Task
 from partition.kernels.buffers import Buffer, joined, of_pieces, pieces, take
 from partition.kernels.choice import KernelBackend
 from partition.kernels.operations import repeated, transpose
-from partition.kernels.order import after
+from partition.kernels.order import after, apart
 from partition.kernels.varying import vary_like
 from partition.runtime.batches import BatchSlice
 from partition.runtime.exchange import KEPT, Mover
@@ -42,6 +42,7 @@ class Interpreter:
     key: Array | None  # for dropout
     measuring: tuple[str, ...]  # the layers that use the batch's statistics
     updated: tuple[str, ...]  # those whose weights the step will overwrite
+    on_cpus: bool
 
     def run(self, step: Step, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], ByLayer]:
         """The outputs, and the new running statistics."""
@@ -84,7 +85,12 @@ class Interpreter:
             made[:] = [value for value in own if value not in values]
             return [own[value] for value in made], statistics
 
-        arrays, statistics = jax.checkpoint(run, policy=_KEEP)()
+        again = jax.checkpoint(run, policy=_KEEP)
+        if self.on_cpus:
+            table = next(x for x in jax.tree.leaves(self.tables) if x.size and x.dtype == jnp.int32)
+            arrays, statistics = apart(again, table)
+        else:
+            arrays, statistics = again()
         values.update(zip(made, arrays, strict=True))
         return statistics
 

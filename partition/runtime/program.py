@@ -190,6 +190,8 @@ class Program:
             for name, op in step.outputs.items()
         }
 
+        on_cpus = isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "cpu"
+
         def on_device(weights: ByLayer, stacks: ByLayer, tables: Tables, own: Any, key: Any) -> Any:
             tables = self.by_layer(tables)
             own = {
@@ -198,7 +200,7 @@ class Program:
             }
             weights = self._varying(weights, stacks, tables, own)
             given = weights, tables, batch, key, measuring, summing.layers if summing else ()
-            return Interpreter(self.backend, self.layouts, *given).run(step, own)
+            return Interpreter(self.backend, self.layouts, *given, on_cpus).run(step, own)
 
         weight_specs = self.specs(weights), stacked(self.specs(stacks))
         outputs, statistics = jax.shard_map(

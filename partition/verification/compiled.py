@@ -20,7 +20,7 @@ _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\((.*)"
 )
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) [^\n]*\{$(.*?)^\}", re.MULTILINE | re.DOTALL)
-_CALLED = re.compile(r"(?:body|calls|to_apply)=%([\w.-]+)")
+_CALLED = re.compile(r"%([\w.-]+)")
 _SHAPE = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 

@@ -1,4 +1,4 @@
-"""The kernels on graphs, and the one for `Linear`, for every build that this processor runs."""
+"""The kernels on graphs, and those that treat each row alike, for every build that this processor runs."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from kernel_cases import kernel, normal
 
 from partition.kernels import graphs
 from partition.kernels.buffers import Haloed, joined
+from partition.kernels.norms import row_norm
 from partition.kernels.operations import linear_product
 from partition.kernels.ragged import End, Ragged
 
@@ -124,6 +125,18 @@ def test_one_matrix_for_all_sites(name, seed):
     assert_close(found, (np.maximum(y, 0) if rectify else y, w @ back, dw, back.sum((0, 2))))
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (5, 1), (900, 37), (3, 128)])
+def test_a_norm_of_each_row(name, shape):
+    rng = np.random.default_rng(0)
+    operands = 100 + normal(rng, *shape), normal(rng, shape[1]), normal(rng, shape[1])
+    dy, (x, scale, bias) = normal(rng, *shape), (each.astype(float) for each in operands)
+    deviation = np.sqrt(x.var(1, keepdims=True) + 0.01)
+    unit, back = (x - x.mean(1, keepdims=True)) / deviation, dy * scale
+    dx = back - back.mean(1, keepdims=True) - unit * (back * unit).mean(1, keepdims=True)
+    found = both_ways(lambda _, *x: row_norm(kernel(name), 0.01, *x), (), dy, *operands)
+    assert_close(found, (unit * scale + bias, dx / deviation, (dy * unit).sum(0), dy.sum(0)))
+
+
 def test_threads_change_no_bit(name):
     rng = np.random.default_rng(0)
     graph = Graph(rng, *[30 if name == "cuda" else 3000] * 2)
@@ -132,6 +145,7 @@ def test_threads_change_no_bit(name):
 
     def layers(backend, ragged, x, scores, w, bias):
         shares = graphs.softmax(backend, End(ragged.targets, ragged.starts), scores)
+        x = row_norm(backend, 0.01, x[:, :, 0], bias, bias)[:, :, None]
         return graphs.propagate(backend, ragged, linear_product(backend, x, w, bias, True), shares)
 
     one, other = (

@@ -6,7 +6,9 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+from cases import tiered
 from partition.models import all_tnn
+from scipy import sparse
 
 import partition as pt
 from partition.dsl.graph import graph_of
@@ -99,3 +101,31 @@ def test_the_topographic_loss_takes_labels_as_a_named_one_does():
         result(y - 1)
     with pytest.raises(ValueError, match="give squares"):
         tnn.build(13, [5])
+
+
+RING = sparse.diags_array([1.0, 2.0], offsets=[-1, 2], shape=(12, 12))
+ON_GRAPHS = {
+    "gcn": {"features": 3, "dropout": 0.1},
+    "gat": {"features": 3, "heads": 2, "dropout": 0.1},
+    "meshgraphnet": {"features": 3, "outputs": 4, "blocks": 1, "width": 8},
+}
+
+
+@pytest.mark.parametrize("name", tiered(ON_GRAPHS, ["gcn"]))
+def test_a_model_on_a_graph_learns_on_several_devices(name):
+    x = np.random.default_rng(0).standard_normal((8, 12, 3), np.float32)
+    model, y = zoo(name).build(RING, **ON_GRAPHS[name]), (RING.toarray() @ x).argmax(2)
+    options = {"optimizer": named_optimizer("adam", 0.02), "devices": 3, "batch_size": 4}
+    history = pt.train(model, (x, y), epochs=30, **options).history
+    assert history[-1]["loss"] < 0.7 * history[0]["loss"]
+
+
+def test_an_eye_repeats_its_column():
+    nodes = [
+        {"name": "a", "pattern": ["stride", [1, 1]]},
+        {"name": "b", "pattern": ["single", None]},
+    ]
+    edges = [{"src": "a", "tar": "b", "alpha": -1, "offsets": [[[1, 0], 3], [[1, 1], 5]]}]
+    graph, types, places = zoo("connectome").eye({"nodes": nodes, "edges": edges}, 1)
+    assert "".join(types) == "aaaaaaab"
+    assert (graph.data.tolist(), places[graph.indices].tolist()) == ([-3], [[-1, 0]])

@@ -6,6 +6,7 @@ import numpy as np
 import partition as pt
 from partition.plans import inside
 from partition.report import advice_view, plan_view, show
+from partition.report.page import plan_page
 
 
 def test_the_table_has_a_row_for_each_layer_and_keeps_names_as_text(capsys):
@@ -49,3 +50,12 @@ def test_a_notebook_gets_the_same_text_in_colour():
     assert [line.rstrip() for line in text.splitlines()] == str(plan).splitlines()
     assert "<b>" not in page
     assert len({*re.findall(r"background-color: (#\w+)", page)}) == 2
+
+
+def test_a_network_on_a_graph_and_in_time_is_drawn():
+    from partition.models import connectome, meshgraphnet
+
+    assert "outputs, 20 steps" in str(pt.plan(connectome.model, 4, 1))
+    page = plan_page(inside(pt.plan(meshgraphnet.model, 4, 1)))
+    assert 2 <= page.count("<figcaption>") <= 6
+    assert "a graph, part by part" in page

@@ -71,6 +71,6 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "_FORMAT", checkpoints.Format("checkpoint", 2))
         write(tmp_path, 2)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         Checkpoints(tmp_path).newest()
-    assert json.loads((tmp_path / "step-2-epoch-0/checkpoint.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "step-2-epoch-0/checkpoint.json").read_text())["version"] == 3

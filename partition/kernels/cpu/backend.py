@@ -32,6 +32,9 @@ _CALLS = (
     "graph_reduce",
     "linear",
     "linear_gradient",
+    "row_norm",
+    "row_norm_gradient",
+    "held",
     "huge_pages",
 )
 
@@ -63,7 +66,10 @@ class Native:
 
     def _call(self, call: str, shapes: list[Any], *operands: Array, **options: Any) -> list[Array]:
         results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-        function = jax.ffi.ffi_call(f"partition_{call}", results, vmap_method="sequential")
+        same = {0: 0} if call == "held" else None
+        function = jax.ffi.ffi_call(
+            f"partition_{call}", results, vmap_method="sequential", input_output_aliases=same
+        )
         threads, build = np.int32(self.threads), np.int32(builds().index(self.build))
         outputs = function(*operands, threads=threads, build=build, **options)
         return [vary_like(output, *operands) for output in outputs]
@@ -109,6 +115,15 @@ class Native:
         shapes = [(x.shape[1], dy.shape[1]), dy.shape[1:2]]
         dw, dbias = self._call("linear_gradient", shapes, _readable(x, False, dy)[0], dy)
         return dw, dbias
+
+    def row_norm(self, x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+        return self._call("row_norm", [x.shape], x, scale, bias, epsilon=np.float32(epsilon))[0]
+
+    def row_norm_gradient(
+        self, x: Array, scale: Array, dy: Array, *, epsilon: float
+    ) -> tuple[Array, ...]:
+        shapes, operands = [x.shape, scale.shape, scale.shape], (x, scale, dy)
+        return (*self._call("row_norm_gradient", shapes, *operands, epsilon=np.float32(epsilon)),)
 
     def _sums(self, tables: Any, x: Buffer, w: Array, rows: tuple[int, ...]) -> Buffer:
         """Of the `tables` of starts, sites and weights, a missing one counts the connections."""
@@ -156,6 +171,9 @@ class Native:
     def transpose(self, x: Array, *, leading: int) -> Array:
         shape, rows = x.shape[leading:] + x.shape[:leading], math.prod(x.shape[:leading])
         return self._call("transpose", [shape], x, rows=np.int64(rows))[0]
+
+    def held(self, x: Array) -> Array:
+        return self._call("held", [x.shape], x)[0]
 
     def huge_pages(self) -> Array:
         return self._call("huge_pages", [SCRATCH_SHAPE])[0]

@@ -1,4 +1,4 @@
-// The calls for layers on a graph's connections, and for one matrix on all sites.
+// The calls for layers on a graph's connections, and for those that treat each row alike.
 #include <vector>
 
 #include "handlers.h"
@@ -166,6 +166,42 @@ ffi::Error LinearGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   return ffi::Error::Success();
 }
 
+ffi::Error Normalise(ffi::ThreadPool pool, int32_t threads, int32_t build, float epsilon, Floats<2> x,
+                     Floats<1> scale, Floats<1> bias, Result<2> y) {
+  const Product* product = ProductAt(build);
+  const int64_t rows = Axis(x, 0), width = Axis(x, 1);
+  if (!product || !Is(scale, {width}) || !Is(bias, {width}) || !Is(*y, {rows, width}))
+    return Mismatch();
+  const RowNorm norm{x.typed_data(), scale.typed_data(), width, epsilon};
+  float* out = Output(y);
+  WorkersFor(pool, threads, rows, width).For(rows, 64, [&](Range some, int64_t) {
+    product->row_norm(norm, bias.typed_data(), out, some);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error NormaliseGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, float epsilon,
+                             Floats<2> x, Floats<1> scale, Floats<2> dy, Result<2> dx,
+                             Result<1> dscale, Result<1> dbias) {
+  const Product* product = ProductAt(build);
+  const int64_t rows = Axis(x, 0), width = Axis(x, 1);
+  if (!product || !Is(scale, {width}) || !Is(dy, {rows, width}) || !Is(*dx, {rows, width}) ||
+      !Is(*dscale, {width}) || !Is(*dbias, {width}))
+    return Mismatch();
+  const RowNorm norm{x.typed_data(), scale.typed_data(), width, epsilon};
+  float* out = Output(dx);
+  Workers workers = WorkersFor(pool, threads, rows, width);
+  const std::vector<float> sums =
+      SumInParts(workers, rows, 2 * width, 256, [&](float* to, Range some, int64_t) {
+        product->row_norm_gradient(norm, dy.typed_data(), out, to, some);
+      });
+  std::copy_n(sums.data(), width, dscale->typed_data());
+  std::copy_n(sums.data() + width, width, dbias->typed_data());
+  return ffi::Error::Success();
+}
+
+auto BindNorm() { return Bind().Attr<float>("epsilon").Arg<Floats<2>>().Arg<Floats<1>>(); }
+
 using Values = Floats<3>;
 
 }  // namespace
@@ -195,6 +231,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     Bind().Attr<bool>("rectify").Arg<Values>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Values>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_linear_gradient, LinearGradient,
                               Bind().Arg<Values>().Arg<Values>().Ret<Floats<2>>().Ret<Floats<1>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_row_norm, Normalise,
+                              BindNorm().Arg<Floats<1>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    partition_row_norm_gradient, NormaliseGradient,
+    BindNorm().Arg<Floats<2>>().Ret<Floats<2>>().Ret<Floats<1>>().Ret<Floats<1>>());
 
 #pragma GCC visibility pop
 

@@ -23,11 +23,17 @@ ffi::Error HugePages(ffi::ThreadPool, int32_t, int32_t, Result<1> result) {
   return ffi::Error::Success();
 }
 
+// Its result is its operand, in the same memory. XLA cannot fuse anything across it.
+ffi::Error Held(ffi::ThreadPool, int32_t, int32_t, AnyFloats x, ffi::Result<AnyFloats> y) {
+  return x.untyped_data() == y->untyped_data() ? ffi::Error::Success() : Mismatch();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_huge_pages, HugePages, Bind().Ret<Floats<1>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_held, Held, Bind().Arg<AnyFloats>().Ret<AnyFloats>());
 
 #pragma GCC visibility pop
 

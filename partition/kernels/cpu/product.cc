@@ -5,6 +5,7 @@
 #include "graph.h"
 #include "groups.h"
 #include "linear.h"
+#include "row_norm.h"
 #include "pool.h"
 #include "scalars.h"
 #include "tiles.h"
@@ -273,6 +274,7 @@ float Spin(int64_t multiply_adds) {
 extern const Product PRODUCT = {Forward,      InputGradient, RaggedInputGradient, WeightGradient,
                                 PoolForward,  PoolGradient,  Transpose<>,         GraphSums,
                                 GraphDots,    GraphGather,   GraphLargest,        GraphSoftmax,
-                                LinearForward, LinearGradient, Spin};
+                                LinearForward, LinearGradient, RowNormForward, RowNormGradient,
+                                Spin};
 
 }  // namespace partition

@@ -70,6 +70,12 @@ struct Passing {
   int64_t weights;          // from one connection's to the next's; 0 if they all have the same
 };
 
+struct RowNorm {
+  const float *x, *scale;
+  int64_t width;
+  float epsilon;
+};
+
 // The sites that a linear layer takes at a time. Their scratch is their inputs and results.
 static constexpr int64_t LinearSites(int64_t batch) { return batch > 0 && batch < 48 ? 48 / batch : 1; }
 
@@ -112,6 +118,10 @@ struct Product {
   // Adds to dw and dbias.
   void (*linear_gradient)(const Shape&, const float* x, const float* dy, float* dw, float* dbias,
                           Range sites, float* scratch);
+  // Writes those rows of y.
+  void (*row_norm)(const RowNorm&, const float* bias, float* y, Range rows);
+  // Writes those rows of dx, and adds to the gradients of the scale and the bias, end to end.
+  void (*row_norm_gradient)(const RowNorm&, const float* dy, float* dx, float* sums, Range rows);
   // Does that many multiply-adds, all in registers, to measure the processor's peak.
   float (*spin)(int64_t multiply_adds);
 };

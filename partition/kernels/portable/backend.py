@@ -12,6 +12,7 @@ from jax import Array, lax
 from partition.hardware.chips import CHIPS, folded
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, add_at, divided, joined, take
+from partition.kernels.portable import norms
 from partition.kernels.portable.costs import graph_block, window_block
 from partition.kernels.portable.graphs import PortableGraphs
 from partition.kernels.ragged import Ragged, Table
@@ -42,6 +43,9 @@ class Portable(PortableGraphs):
 
     def linear_gradient(self, x: Array, dy: Array) -> tuple[Array, Array]:
         return self._einsum("scb,sfb->cf", x, dy), dy.sum((0, 2))
+
+    row_norm = staticmethod(norms.row_norm)
+    row_norm_gradient = staticmethod(norms.row_norm_gradient)
 
     def _anew(self, *operands: Any) -> Any:
         """For a backward pass, until which XLA would keep the patches of a layer of one block.
@@ -194,6 +198,9 @@ class Portable(PortableGraphs):
 
     def transpose(self, x: Array, *, leading: int) -> Array:
         return x.transpose(*range(leading, x.ndim), *range(leading))
+
+    def held(self, x: Array) -> Array:
+        return lax.optimization_barrier(x)
 
     def huge_pages(self) -> Array:
         return jnp.zeros(SCRATCH_SHAPE, jnp.float32)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from partition.dsl import BatchNorm, LayerNorm, LocalContrastNorm
+from partition.kernels.norms import row_norm
 from partition.kernels.operations import local_product
 from partition.runtime.layers.context import LayerContext, compute
 
@@ -37,17 +38,16 @@ def _rescale(context: LayerContext, centred: Array, variance: Array, epsilon: fl
 
 
 def _row_norm(layer: LayerNorm, context: LayerContext, x: Array) -> Array:
-    """As a matrix with the features last, since XLA's CPU reduces any other shape slowly."""
     sites, features, batch = x.shape
-    rows = context.clear_padding(x).mT.reshape(sites * batch, features)
-    centred = rows - rows.mean(1, keepdims=True)
-    variance = (centred * centred).mean(1).reshape(sites, 1, batch)
-    inverse = context.activate(lax.rsqrt, variance + layer.epsilon).reshape(len(rows), 1)
-    scale, bias = (_spread(context, name)[:, :, 0] for name in ("scale", "bias"))
-    if len(scale) > 1:
-        scale, bias = scale.repeat(batch, 0), bias.repeat(batch, 0)
-    y = centred * inverse * scale + bias
-    return context.clear_padding(y.reshape(sites, batch, features).mT)
+    if context.place.parts.padded:  # a row of zeros has no variance to divide by
+        real = context.tables["sites"][:, None, None] >= 0
+        x = jnp.where(real, x, lax.iota(x.dtype, features)[None, :, None])
+    weights = (context.weights["scale"], context.weights["bias"])
+    weights = (jnp.ones(features), jnp.zeros(features)) if layer.per_site else weights
+    y = row_norm(context.backend, layer.epsilon, x.mT.reshape(sites * batch, features), *weights)
+    y = y.reshape(sites, batch, features).mT
+    y = y * _spread(context, "scale") + _spread(context, "bias") if layer.per_site else y
+    return context.clear_padding(y)
 
 
 @compute.register

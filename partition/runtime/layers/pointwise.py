@@ -11,7 +11,9 @@ from jax import Array, lax, random
 from partition.dsl import Activation, Add, Concat, Dropout, Flatten, Map, Multiply, Rescale
 from partition.dsl.connectivity import Flat
 from partition.dsl.layers import Reshape, ScanVectors
+from partition.dsl.nodes import LayerNode
 from partition.kernels.buffers import take
+from partition.kernels.operations import held
 from partition.runtime.layers.context import LayerContext, compute
 
 
@@ -22,6 +24,9 @@ def _rescale(layer: Rescale, context: LayerContext, x: Array) -> Array:
 
 @compute.register
 def _activation(layer: Activation, context: LayerContext, x: Array) -> Array:
+    source = context.place.source
+    if isinstance(source, LayerNode) and source.wiring.adds and len(source.inputs) > 2:
+        x = held(context.backend, x)
     return context.activate(layer.activation, x)
 
 

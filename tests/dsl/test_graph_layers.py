@@ -1,0 +1,86 @@
+"""What the layers on graphs, `Scan` and tied weights refuse, and what they work out."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import partition as pt
+from partition.dsl.graph import graph_of
+
+GRAPH = sparse.csr_array(np.triu(np.ones((4, 4)), 1) + np.eye(4, k=-2))  # of 8 connections
+X, E, V = pt.Input((4, 3)), pt.Input((8, 2), "e"), pt.Input((4, 3), "v")
+CELL = pt.Model([V, X], {"v": pt.Linear(3, name="mix")(pt.Add()(V, X))})
+SCAN = pt.Scan(CELL, steps=5)
+
+
+def tied(first, second, between=None):
+    y = first(X)
+    return second(between(y) if between else y)
+
+
+WRONG = {
+    r"'x' has shape \(4, 3\).*\(8, features\); pt.Gather": lambda: pt.Aggregate(GRAPH)(X),
+    r"second input 'x' has shape": lambda: pt.Propagate(GRAPH)(X, X),
+    r"2 features, which do not divide the 3": lambda: pt.Propagate(GRAPH)(
+        X, pt.Constant(np.ones((8, 2)))
+    ),
+    r"has 2 targets \(rows\).*end='source'": lambda: pt.Gather(GRAPH[:2], end="target")(X),
+    r"'middle'.*'source', 'target'": lambda: pt.Gather(GRAPH, end="middle")(X),
+    r"'min'.*'sum', 'mean', 'max'": lambda: pt.Aggregate(GRAPH, reduce="min"),
+    r"must lie on the connections of its matrix.*transposed": lambda: pt.Aggregate(GRAPH.T)(
+        pt.Linear(2)(pt.Gather(GRAPH)(X))
+    ),
+    r"differ in their rows": lambda: pt.Multiply()(X, pt.Gather(GRAPH)(X)),
+    r"array\[1, 0\] is nan": lambda: pt.Constant([[1], [np.nan]]),
+    r"groups names row 2; use rows 0 to 1": lambda: pt.Parameter(np.ones((2, 1)), groups=[0, 2]),
+    r"init holds -1, which is outside": lambda: pt.Parameter(-np.ones((2, 1)), bounds=(0, None)),
+    r"give the lowest first": lambda: pt.Parameter(np.ones((2, 1)), bounds=(2, 0)),
+    r"it is a value itself": lambda: pt.Constant(np.ones((4, 1)))(X),
+    r"state 'v' enters the cell with shape \(4, 3\) and leaves it with \(4, 2\)": lambda: pt.Scan(
+        pt.Model(V, {"v": pt.Linear(2)(V)}), steps=2
+    ),
+    r"with a dict of outputs": lambda: pt.Scan(pt.Model(V, pt.Linear(3)(V)), steps=2),
+    r"steps is 0": lambda: pt.Scan(CELL, steps=0),
+    r"input 'x' has no value": lambda: SCAN(v=X),
+    r"without a name": lambda: SCAN(X),
+    r"'y'.*'v', 'x'": lambda: SCAN(x=X, y=X),
+    r"x= has shape \(4, 2\).*or \(5, 4, 3\)": lambda: SCAN(x=pt.Linear(2)(X))["v"],
+    r"result\['v'\]": lambda: pt.Linear(1)(SCAN(x=X)),
+    r"cannot be nested": lambda: pt.Scan(pt.Model(X, SCAN(x=X)), steps=2),
+    r"'mix' is used twice": lambda: SCAN(x=SCAN(x=X)["v"])["v"],
+    r"the Linear layers before it are \[\]": lambda: tied(
+        pt.Local(3, 1, name="a"), pt.Linear(3, tied_to="a")
+    ),
+    r"needs weights of the shapes": lambda: tied(pt.Linear(2, name="a"), pt.Linear(2, tied_to="a")),
+    r"its matrix is not that of 'a'": lambda: tied(
+        pt.Sparse(3, GRAPH, name="a"), pt.Sparse(3, GRAPH.T, tied_to="a")
+    ),
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_errors(message):
+    with pytest.raises(ValueError, match=message):
+        pt.Model(X, WRONG[message]())
+
+
+def test_a_cells_weights_keep_their_names_and_count_once():
+    model = pt.Model(X, pt.Linear(3, tied_to="mix")(SCAN(x=X)["v"]))
+    assert {node.name for node in graph_of(model).layers if node.weights} == {"mix"}
+    assert model.num_parameters == 12
+
+
+def test_an_input_on_connections_lies_with_their_targets():
+    y = pt.Aggregate(GRAPH, name="sums")(pt.Linear(2, name="edges")(E))
+    plan = pt.plan(pt.Model(E, y), 2, 1, owners={"sums": np.array([1, 0, 0, 1])})
+    assert plan.owners("edges")[:, 0].tolist() == [1, 1, 1, 0, 0, 0, 0, 1]
+    assert [end.tolist() for end in plan.model.edges("sums")] == [*map(list, GRAPH.nonzero()[::-1])]
+
+
+def test_names_of_sites_are_checked_and_follow_a_new_head():
+    model = pt.sequential((4, 3), pt.Propagate(GRAPH, name="a"), pt.Dense(2, name="b"))
+    named = model.with_site_names({"a": np.array([*"pqrs"]), "b": [7, 9]})
+    assert (model.site_names, named) == ({}, model)
+    assert named.with_head("a", pt.Dense(1)).site_names == {"a": [*"pqrs"]}
+    with pytest.raises(ValueError, match="'a' has 4 sites, but got 2 names"):
+        model.with_site_names({"a": ["p", "q"]})
