@@ -13,11 +13,11 @@ import partition as pt
 def attend(links: Any, x: Any, heads: int, width: int, dropout: float, name: str) -> Any:
     drop = pt.Dropout(dropout) if dropout else lambda same: same
     h = pt.Linear(heads * width, use_bias=False, name=name)(drop(x))
-    scores = [
+    ends = [
         pt.Gather(links, end=end)(pt.Linear(heads, use_bias=False, name=f"{name}_{end}")(h))
         for end in ("source", "target")
     ]
-    scores = pt.Activation("leaky_relu")(pt.Add()(*scores))
+    scores = pt.Activation("leaky_relu")(pt.Add()(*ends))
     return pt.Propagate(links)(drop(h), drop(pt.EdgeSoftmax(links)(scores)))
 
 

@@ -23,7 +23,8 @@ def build(
     dropout: float = 0.5,
 ) -> pt.Model:
     propagate = pt.Propagate(normalised(graph))
-    x = y = pt.Input((graph.shape[0], features))
+    x = pt.Input((graph.shape[0], features))
+    y: Any = x
     for n, width in enumerate([*hidden, classes], 1):
         y = pt.Dropout(dropout)(y) if dropout else y
         y = pt.Linear(width, use_bias=False, name=f"linear_{n}")(y)

@@ -62,11 +62,15 @@ places, read = places @ [[1, 0], [0.5, 0.75**0.5]], column["output_units"]
 
 def edges(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each crosses the middle of the eye near the end."""
-    y, speeds, passing = np.arange(count) % 6, *rng.uniform([[0.4], [9]], [[0.7], [14]], (2, count))
+    y, speeds, passing = (
+        np.arange(count) % 6,
+        rng.uniform(0.4, 0.7, count),
+        rng.uniform(9, 14, count),
+    )
     along = np.column_stack([np.cos(ANGLES), np.sin(ANGLES)])[y] @ places.T
     fronts = speeds[:, None] * (np.arange(STEPS) - passing[:, None])
     light = np.tanh(2 * (fronts[:, :, None] - along[:, None])) * rng.choice([-1, 1], (count, 1, 1))
-    light += rng.normal(1, 0.1, light.shape)
+    light += rng.normal(0, 0.1, light.shape)
     return (light * np.isin(types, column["input_units"]))[..., None].astype(np.float32), y
 
 
@@ -81,7 +85,7 @@ run = pt.train(
     model,
     edges(EXAMPLES),
     test_data=test,
-    optimizer=optax.adam(optax.cosine_decay_schedule(0.02, options.epochs * EXAMPLES // 24)),
+    optimizer=optax.adam(optax.cosine_decay_schedule(0.03, options.epochs * EXAMPLES // 24)),
     epochs=options.epochs,
     batch_size=24,
     devices=options.devices,

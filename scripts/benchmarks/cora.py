@@ -53,7 +53,7 @@ def trained(name: str, seed: int, devices: int, epochs: int) -> tuple[np.ndarray
             if len(seen) - np.argmin([error for error, _ in seen]) > PATIENCE:
                 run.stop()
 
-    settings = {"epochs": epochs, "devices": devices, "batch_size": 1, "seed": seed}
+    settings: Any = {"epochs": epochs, "devices": devices, "batch_size": 1, "seed": seed}
     optimizer = optax.adam(RATES[name])
     run = pt.train(model, x, loss=loss, optimizer=optimizer, on_epoch=validate, **settings)
     return min(seen, key=lambda pair: pair[0])[1] if seen else run.network.predict(x)[0], times[0]

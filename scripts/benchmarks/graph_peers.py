@@ -94,7 +94,7 @@ def gat(matrix: Any, weights: Any, x: np.ndarray, dy: np.ndarray) -> Forms:
     return {"GATConv": step}
 
 
-class Block(MessagePassing):  # type: ignore[misc]
+class Block(MessagePassing):
     """If `early`, the first matrix is applied at the sites, as in our zoo."""
 
     def __init__(self, w: Any, early: bool) -> None:

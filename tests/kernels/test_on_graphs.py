@@ -1,4 +1,4 @@
-"""The kernels on graphs, and those that treat each row alike, for every build that this processor runs."""
+"""The kernels on graphs, and those that treat each row alike, in every build."""
 
 from functools import partial
 

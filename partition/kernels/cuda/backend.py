@@ -87,9 +87,9 @@ class Cuda(Portable):
     propagate = partialmethod(_on_graph, "propagate")  # type: ignore[assignment]
     propagation_gradient = partialmethod(_on_graph, "propagation_gradient")  # type: ignore[assignment]
     gather = partialmethod(_on_graph, "gather")  # type: ignore[assignment]
-    aggregate = partialmethod(_on_graph, "aggregate")  # type: ignore[assignment]
-    largest = partialmethod(_on_graph, "largest")  # type: ignore[assignment]
-    softmax = partialmethod(_on_graph, "softmax")  # type: ignore[assignment]
+    aggregate = partialmethod(_on_graph, "aggregate")
+    largest = partialmethod(_on_graph, "largest")
+    softmax = partialmethod(_on_graph, "softmax")
 
 
 def _batch_last(x: Buffer, batch_first: bool) -> Buffer:
