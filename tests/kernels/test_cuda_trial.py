@@ -12,6 +12,7 @@ from cases import assert_close, network, output_and_gradients, random_weights, t
 import partition as pt
 from partition.kernels import choice
 from partition.kernels.cuda import trial
+from partition.kernels.cuda.graphs import graphs_on
 from partition.kernels.cuda.nvrtc import CompileError
 from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, tiles
 
@@ -105,6 +106,15 @@ def test_no_timed_call_is_optimised_away(task):
     before = stand_in.bench().launches
     assert trial._Problem.like(task).seconds(card(), tiles(task)[0]) > 0
     assert stand_in.bench().launches - before == (1 + trial._TURNS) * trial._CALLS
+
+
+def test_the_graphs_kernels_have_a_trial_too(caplog):
+    def mixed_up(self, kernel):
+        return stand_in.HostCard.compile(self, kernel._replace(entry="graph_gather"))
+
+    assert graphs_on(card()) and not caplog.text
+    assert graphs_on(card(mixed_up)) is None
+    assert "the layers on graphs" in caplog.text
 
 
 def test_a_trial_has_a_deadline(monkeypatch):

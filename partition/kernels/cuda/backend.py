@@ -84,9 +84,9 @@ class Cuda(Portable):
         kernels = filled and graphs_on(self.card)
         return getattr(kernels or super(), call)(*operands, **options)
 
-    propagate = partialmethod(_on_graph, "propagate")  # type: ignore[assignment]
-    propagation_gradient = partialmethod(_on_graph, "propagation_gradient")  # type: ignore[assignment]
-    gather = partialmethod(_on_graph, "gather")  # type: ignore[assignment]
+    propagate = partialmethod(_on_graph, "propagate")
+    propagation_gradient = partialmethod(_on_graph, "propagation_gradient")
+    gather = partialmethod(_on_graph, "gather")
     aggregate = partialmethod(_on_graph, "aggregate")
     largest = partialmethod(_on_graph, "largest")
     softmax = partialmethod(_on_graph, "softmax")

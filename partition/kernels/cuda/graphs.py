@@ -131,5 +131,6 @@ def _checked(kernels: CudaGraphs) -> CudaGraphs:
         shapes = (41, features, batch), (len(order), heads, batch), (19, features, batch)
         given = [rng.integers(-2, 3, shape).astype(np.float32) for shape in shapes]
         both = kernels, PortableGraphs(CHIPS["gpu"])
-        check_same(*(jax.jit(results, static_argnums=0)(each, *given) for each in both), 1e-5)
+        ours, theirs = (jax.jit(results, static_argnums=0)(each, *given) for each in both)
+        check_same(ours, theirs, 1e-5)
     return kernels
