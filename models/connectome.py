@@ -11,13 +11,17 @@ import numpy as np
 from scipy import sparse
 
 import partition as pt
+from partition.dsl.edges import square
 
 
 def cell(graph: Any, types: Any = None) -> pt.Model:
     """One step. Without `types`, each cell is a type of its own."""
-    graph = sparse.csr_array(graph, dtype=np.float32).tocoo().tocsr()  # in order, and no repeats
-    graph.eliminate_zeros()
+    graph = square("connectome: graph", graph)
     cells, (target, source) = graph.shape[0], graph.tocoo().coords
+    if types is not None and len(types) != cells:
+        raise ValueError(
+            f"connectome: types has {len(types)} entries; give one for each of {cells} cells"
+        )
     kinds, kind = np.unique(np.arange(cells) if types is None else types, return_inverse=True)
     pairs, pair = np.unique(kind[target] * len(kinds) + kind[source], return_inverse=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 from scipy import sparse
 
 import partition as pt
+from partition.dsl.edges import square
 
 
 def attend(links: Any, x: Any, heads: int, width: int, dropout: float, name: str) -> Any:
@@ -29,7 +30,8 @@ def build(
     width: int = 8,
     dropout: float = 0.6,
 ) -> pt.Model:
-    links = sparse.csr_array(graph).astype(bool) + sparse.eye_array(graph.shape[0], dtype=bool)
+    links = square("gat: graph", graph).astype(bool)
+    links += sparse.eye_array(links.shape[0], dtype=bool)
     x = pt.Input((graph.shape[0], features))
     y = pt.Activation("elu")(attend(links, x, heads, width, dropout, "hidden"))
     return pt.Model(x, attend(links, y, 1, classes, dropout, "logits"))

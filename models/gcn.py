@@ -6,11 +6,13 @@ from typing import Any
 from scipy import sparse
 
 import partition as pt
+from partition.dsl.edges import square
 
 
 def normalised(graph: Any) -> Any:
     """With a loop at each site, and each connection divided by the roots of its ends' degrees."""
-    links = sparse.csr_array(graph).astype(bool) + sparse.eye_array(graph.shape[0], dtype=bool)
+    links = square("gcn: graph", graph).astype(bool)
+    links += sparse.eye_array(links.shape[0], dtype=bool)
     scale = sparse.diags_array(links.sum(1) ** -0.5)
     return scale @ links @ scale
 

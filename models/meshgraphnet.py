@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 import partition as pt
+from partition.dsl.edges import square
 
 
 def finish(y: Any, width: int, name: str) -> Any:
@@ -42,10 +43,12 @@ def build(
     width: int = 128,
 ) -> pt.Model:
     """A connection starts as the step between its ends' `places`, or else as the graph's value."""
-    graph = sparse.csr_array(graph, dtype=np.float32).tocoo().tocsr()  # in order, and no repeats
-    graph.eliminate_zeros()
+    graph = square("meshgraphnet: graph", graph)
     start = graph.data[:, None]
     if places is not None:
+        if (places := np.asarray(places, float)).shape[:-1] != graph.shape[:1]:
+            wanted = f"({graph.shape[0]}, dimensions)"
+            raise ValueError(f"meshgraphnet: places has shape {places.shape}; give {wanted}")
         steps = places[graph.indices] - places[graph.tocoo().row]
         start = np.column_stack([steps, np.linalg.norm(steps, axis=1)])
         start /= start[:, -1].mean()

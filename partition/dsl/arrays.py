@@ -15,7 +15,9 @@ class Data:
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.array(array, "<f4" if array.dtype.kind == "f" else "<i4", order="C")
         self.array.flags.writeable = False
-        self.shape, self.digest = array.shape, hashlib.sha256(self.array.data).hexdigest()[:32]
+        content = hashlib.sha256(self.array.dtype.kind.encode())
+        content.update(self.array.data)
+        self.shape, self.digest = array.shape, content.hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Data) and repr(self) == repr(other)

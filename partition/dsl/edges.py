@@ -240,3 +240,18 @@ def check_fit(edges: Edges, shape: tuple[int, ...], sites: int, what: str = "con
         f"its {what} has shape {(rows, columns)}, output sites by input sites, but its input "
         f"{shape} has {sites} sites; {fix}"
     )
+
+
+def square(place: str, matrix: Any) -> Any:
+    """A graph whose sources are its targets, in order of row and then column, with its values."""
+    from scipy import sparse
+
+    graph, values = (checked := with_values(place, matrix)).edges, checked.values
+    if graph.grid != (graph.inputs,):
+        raise UsageError(
+            f"{place} has {graph.grid[0]} rows and {graph.inputs} columns; give a square matrix, "
+            "such as pt.edge_matrix makes with one list as its sources and its targets"
+        )
+    return sparse.csr_array(
+        (values.array, graph.columns, graph.starts), (graph.inputs,) * 2, copy=True
+    )

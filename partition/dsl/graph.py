@@ -77,16 +77,14 @@ class Model:
         nodes = build(starts, ends)
         for y in map(nodes.__getitem__, ends):
             if y.loop:
-                raise UsageError(
-                    f"Model: the output {y.name!r} is computed anew at each step of "
-                    f"{y.loop.name!r}; use one of that Scan's own outputs"
-                )
+                raise UsageError(f"Model: {_inside(y.name, y.loop.name)}")
         names = [nodes[y].name for y in ends]
         self._graph = Graph(
             list(nodes.values()),
             dict(zip(outputs, names, strict=True)) if isinstance(outputs, Mapping) else names[0],
         )
         self._named = {x.layer.name for x in nodes if isinstance(x, Call)}  # not by default
+        self._values = {nodes[x].name: x for x in nodes if isinstance(x, Call) and not x.inputs}
         self._site_names: SiteNames = {}
 
     @property
@@ -150,6 +148,10 @@ class Model:
         return f"<Model of {self.num_parameters:,} parameters: {nodes}>"
 
 
+def _inside(name: str, scan: str) -> str:
+    return f"{name!r} is computed anew at each step of {scan!r}; use one of that Scan's own outputs"
+
+
 def graph_of(model: Model) -> Graph:
     return model._graph
 
@@ -169,6 +171,11 @@ def sequential(input_shape: Sequence[int], *layers: Layer) -> Model:
 
 def _chained(place: str, y: Value, layers: Sequence[Layer]) -> Value:
     for position, layer in enumerate(layers, 1):
+        if type(layer).__name__ == "Scan":
+            raise UsageError(
+                f"{place}: layer {position} is a Scan, which takes values by name; build a "
+                "pt.Model, with a call such as scan(x=value)['y']"
+            )
         if not isinstance(layer, Layer):
             raise UsageError(
                 f"{place}: layer {position} is {layer!r}; give each layer, such as "
@@ -202,4 +209,9 @@ def _replayed(model: Model, names: Sequence[str]) -> tuple[list[Input], dict[str
         replay.call(node.layer, node.inputs)
     ends = {name: replay.values[name] for name in model.layer_names if name in names}
     needed = in_order(list(ends.values()))
+    for name in ends:
+        if loop := model._graph.nodes[name].loop:
+            raise UsageError(_inside(name, loop.name))
+    if not any(x in needed for x in inputs):
+        raise UsageError(f"{names[0]!r} depends on no input; name a layer that does")
     return [x for x in inputs if x in needed], ends

@@ -72,7 +72,8 @@ class Scan:
         named = self.cell._named | {getattr(node.layer, "tied_to", None) for node in graph.layers}
         for node in graph.layers:
             inputs = tuple(values[name] for name in node.inputs)
-            values[node.name] = Call(node.layer, inputs, renamable=node.name not in named)
+            own = Call(node.layer, inputs, renamable=node.name not in named)
+            values[node.name] = self.cell._values.get(node.name, own)  # which may be used outside
         states, results = {x.name for x in graph.inputs}, dict[str, Value]()
         for key, name in self._outputs.items():
             shape, stacked = graph.nodes[name].shape, bool(self.return_sequences)

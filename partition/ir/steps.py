@@ -48,6 +48,25 @@ class Step:
         return {op.source.node.name: op for op in self if isinstance(op, Output)}
 
     @cached_property
+    def used(self) -> set[Operation]:
+        """All but those that lead only to an unread output of a loop, which XLA leaves out."""
+        makers, found = {op.result: op for op in self}, set[Operation]()
+        nexts = {
+            op.place.node.wiring.follows: op
+            for op in self.computes.values()
+            if op.place.node.wiring.leaves
+        }
+        waiting: list[Operation | None] = [*self.outputs.values()]
+        while waiting:
+            if (op := waiting.pop()) and op not in found:
+                found.add(op)
+                if isinstance(op, Compute):
+                    waiting += [*map(makers.get, op.inputs), nexts.get(op.place.node.name)]
+                else:
+                    waiting.append(makers.get(op.source))
+        return found
+
+    @cached_property
     def recomputed(self) -> set[str]:
         return {name for segment in self.segments for name in segment}
 

@@ -63,9 +63,10 @@ def with_huge_pages(backend: KernelBackend, x: Array) -> Array:
     return linear(lambda same: same, lambda dx: after(backend.run("huge_pages"), dx), x)
 
 
-def held(backend: KernelBackend, x: Array) -> Array:
-    """`x`, as an array in memory. XLA would keep what it is made of for the backward pass."""
-    return linear(partial(backend.run, "held"), lambda same: same, x)
+@with_tangent(lambda _, y, x, dx: jnp.where(y > 0, dx[0], 0), static=1)
+def rectified(backend: KernelBackend, x: Array) -> Array:
+    """A ReLU whose backward pass keeps only its result."""
+    return backend.run("held", jnp.maximum(x, 0))
 
 
 def dense_product(backend: KernelBackend, sums: str, w: Array, x: Array) -> Array:

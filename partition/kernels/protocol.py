@@ -65,7 +65,8 @@ class Backend(Protocol):
 
     def transpose(self, x: Array, *, leading: int) -> Array: ...
 
-    def held(self, x: Array) -> Array: ...
+    def held(self, x: Array) -> Array:
+        """`x`, as an array in memory, which XLA does not compute anew."""
 
     def huge_pages(self) -> Array: ...
 

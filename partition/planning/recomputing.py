@@ -38,8 +38,8 @@ def _within_loops(step: Step) -> np.ndarray:
         if loop := compute.place.node.wiring.loop:
             spans.setdefault(loop.name, []).append(i)
     within = np.zeros(len(step.layers), bool)
-    for first, *_, last in spans.values():
-        within[first + 1 : last + 1] = True
+    for span in spans.values():
+        within[span[0] + 1 : span[-1] + 1] = True
     return within
 
 

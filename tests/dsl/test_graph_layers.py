@@ -84,3 +84,29 @@ def test_names_of_sites_are_checked_and_follow_a_new_head():
     assert named.with_head("a", pt.Dense(1)).site_names == {"a": [*"pqrs"]}
     with pytest.raises(ValueError, match="'a' has 4 sites, but got 2 names"):
         model.with_site_names({"a": ["p", "q"]})
+
+
+def test_a_parameter_is_one_value_inside_a_cell_and_outside():
+    rest = pt.Parameter(np.ones((4, 3)), name="rest")
+    scan = pt.Scan(pt.Model([V, X], {"v": pt.Add()(V, X, rest)}), steps=2)
+    assert pt.Model(X, scan(v=rest, x=X)["v"]).num_parameters == 12
+
+
+def test_whole_numbers_and_floats_of_the_same_bytes_are_saved_apart(tmp_path):
+    values = pt.Parameter(np.zeros(4)), pt.Parameter(np.ones(1), groups=np.zeros(4, int))
+    plan = pt.plan(pt.Model(x := pt.Input((4,)), pt.Add()(x, *values)), 1, 1)
+    plan.save(tmp_path / "plan.json")
+    assert pt.Plan.load(tmp_path / "plan.json") == plan
+
+
+def test_a_scan_without_state_that_does_not_fit():
+    scan = pt.Scan(pt.Model(X, {"y": pt.Linear(3)(X)}), steps=2)
+    assert not pt.plan(pt.Model(X, scan(x=X)), 1, 10**10).fits
+
+
+def test_a_model_is_not_cut_inside_a_cell_or_at_a_parameter():
+    start = pt.Parameter(np.ones((4, 3)), name="start")
+    model = pt.Model(X, SCAN(v=start, x=X))
+    for name, message in {"mix": "anew at each step", "start": "depends on no input"}.items():
+        with pytest.raises(ValueError, match=message):
+            model.with_head(name, pt.Dense(1))

@@ -120,6 +120,12 @@ def test_a_model_on_a_graph_learns_on_several_devices(name):
     assert history[-1]["loss"] < 0.7 * history[0]["loss"]
 
 
+@pytest.mark.parametrize("name", [*ON_GRAPHS, "connectome"])
+def test_a_graph_must_be_square(name):
+    with pytest.raises(ValueError, match=f"{name}: graph has 5 rows and 12 columns"):
+        zoo(name).build(RING.tocsr()[:5])
+
+
 def test_an_eye_repeats_its_column():
     nodes = [
         {"name": "a", "pattern": ["stride", [1, 1]]},

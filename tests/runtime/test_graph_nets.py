@@ -32,7 +32,7 @@ def test_any_owners(seed):
     check_against_float64(graph, plan, KERNELS[seed % len(KERNELS)])
 
 
-@pytest.mark.parametrize("seed", tiered(range(16), [2, 7]))
+@pytest.mark.parametrize("seed", tiered(range(16), [2]))
 def test_any_splits_and_their_bytes(seed, tmp_path):
     graph = some(seed, 21)
     prefer = ["batch"] * (seed % 3 == 0)

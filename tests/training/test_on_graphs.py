@@ -36,7 +36,7 @@ def test_weights_stay_within_their_bounds(name):
 
 def test_sandblaster_refuses_bounds():
     with pytest.raises(ValueError, match=r"within bounds, but '\w+' has some"):
-        pt.train(MODEL, DATA, strategy=pt.Sandblaster(), epochs=1)
+        pt.train(MODEL, DATA, strategy=pt.Sandblaster(1), epochs=1)
 
 
 @pytest.mark.slow

@@ -25,7 +25,8 @@ class Costs:
 
     @cached_property
     def transfers(self) -> dict[str, list[Transfer]]:
-        return {name: transfers(own, self._batch) for name, own in self._step.layers.items()}
+        layers, used = self._step.layers, self._step.used.__contains__
+        return {name: transfers(filter(used, own), self._batch) for name, own in layers.items()}
 
     @property
     def temporary_bytes(self) -> int:

@@ -13,7 +13,7 @@ from partition.dsl.connectivity import Flat
 from partition.dsl.layers import Reshape, ScanVectors
 from partition.dsl.nodes import LayerNode
 from partition.kernels.buffers import take
-from partition.kernels.operations import held
+from partition.kernels.operations import rectified
 from partition.runtime.layers.context import LayerContext, compute
 
 
@@ -25,8 +25,8 @@ def _rescale(layer: Rescale, context: LayerContext, x: Array) -> Array:
 @compute.register
 def _activation(layer: Activation, context: LayerContext, x: Array) -> Array:
     source = context.place.source
-    if isinstance(source, LayerNode) and source.wiring.adds and len(source.inputs) > 2:
-        x = held(context.backend, x)
+    if layer.activation == "relu" and isinstance(source, LayerNode) and source.wiring.adds:
+        return rectified(context.backend, context.clear_padding(x))  # or XLA keeps every term
     return context.activate(layer.activation, x)
 
 

@@ -16,6 +16,7 @@ from partition.kernels.operations import (
     dense_product,
     linear_product,
     local_product,
+    rectified,
     transposed_product,
 )
 from partition.kernels.ragged import Ragged
@@ -98,8 +99,10 @@ def _linear(layer: Linear, context: LayerContext, x: Array) -> Array:
         return _dense(layer, context, x)
     kernel, rectifies = context.weights["kernel"], context.place.rectifies
     bias = context.weights.get("bias", jnp.zeros(layer.features, kernel.dtype))
-    y = linear_product(context.backend, x, kernel, bias, rectifies)
-    return context.activate(None if rectifies else layer.activation, y)
+    fused = rectifies and not context.place.parts.padded  # which must be cleared afterwards
+    y = linear_product(context.backend, x, kernel, bias, fused)
+    y = context.activate(None if rectifies else layer.activation, y)
+    return rectified(context.backend, y) if rectifies and not fused else y
 
 
 @compute.register(Dense)
