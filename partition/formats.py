@@ -103,6 +103,15 @@ def check_not_finished(folder: Path) -> None:
         )
 
 
+def check_exportable(size: int) -> None:
+    """Both formats address their content with 31 bits."""
+    if size > 2e9:
+        raise UsageError(
+            f"export: the model's weights and tables take {size / 1e9:.1f} GB or more, and the "
+            "limit is 2 GB; serve it with pt.load, or export part of it by pt.load(..., outputs=)"
+        )
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole. A link is followed."""

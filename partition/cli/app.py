@@ -36,6 +36,7 @@ for _command in (
     training.train,
     runs.predict,
     runs.evaluate,
+    runs.export,
     runs.report,
     benchmark.bench,
 ):

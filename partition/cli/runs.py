@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,6 +21,8 @@ from partition.errors import UsageError, whole_number
 if TYPE_CHECKING:
     from partition.runtime import Network
 
+StoredType = Annotated[str, Option(help="Of the kernels: float32, bfloat16 or int8.")]
+
 
 def predict(
     run: RunPath,
@@ -28,6 +30,7 @@ def predict(
     out: Annotated[Path, Option(metavar="Y.npy", help="Where to write the outputs.")],
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
     kernel: KernelName = "auto",
+    dtype: StoredType = "float32",
     own: OwnModel = None,
 ) -> None:
     """Write a trained model's raw outputs."""
@@ -42,7 +45,7 @@ def predict(
     check_output("--out", out, (".npy",), {"--data": data})
     if out.suffix.lower() not in ("", ".npy"):
         raise UsageError(f"--out is {out}, but the outputs are in NumPy's format; end it in .npy")
-    network = _load(run, devices, own, kernel)
+    network = _load(run, devices, own, kernel=kernel, dtype=dtype)
     graph = graph_of(network.plan.model)
     if len(graph.inputs) > 1 or not isinstance(graph.outputs, str):
         raise UsageError(f"{run} has named inputs or outputs; use pt.load(run).predict in Python")
@@ -56,6 +59,7 @@ def evaluate(
     run: RunPath,
     data: Source,
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
+    dtype: StoredType = "float32",
     as_json: AsJson = False,
     own: OwnModel = None,
 ) -> None:
@@ -69,7 +73,7 @@ def evaluate(
     from partition.training.accuracy import accuracy
     from partition.training.losses import labels_for
 
-    network = _load(run, devices, own)
+    network = _load(run, devices, own, dtype=dtype)
     labels = labels_for("evaluate", network.plan.model, "probabilities")
     sources = open_data(data, "--data")
     half = "test" if "test" in sources else "train"
@@ -79,6 +83,18 @@ def evaluate(
         print(json.dumps({f"{half}_accuracy": share, "examples": len(examples)}))
     else:
         print(f"{half} accuracy {share:.2%} on {len(examples):,} examples")
+
+
+def export(
+    run: RunPath,
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write: .onnx or .jax.")],
+    own: OwnModel = None,
+) -> None:
+    """Write a trained model as a file that runs without partition."""
+    import_jax()
+    check_output("--out", out, (".onnx", ".jax"), {})
+    _load(run, 1, own).export(out)
+    print(f"wrote {out}")
 
 
 def report(
@@ -101,9 +117,9 @@ def report(
             file.write(runs_page(saved).encode())
 
 
-def _load(run: Path, devices: int, own: str | None, kernel: str = "auto") -> "Network":
+def _load(run: Path, devices: int, own: str | None, **options: Any) -> "Network":
     from partition.cli.models import own_model
     from partition.runtime.devices import divide_cpu
 
     divide_cpu(whole_number("--devices", devices))
-    return pt.load(run, devices, model=own_model(own), kernel=kernel)
+    return pt.load(run, devices, model=own_model(own), **options)

@@ -35,6 +35,10 @@ class KernelBackend:
             return self
         return replace(self, cpu=replace(self.cpu, threads=max(1, self.cpu.threads // networks)))
 
+    @property
+    def portable(self) -> "KernelBackend":
+        return replace(self, cpu=Portable(CHIPS["cpu"]), card=None)
+
     def run(self, call: str, *operands: Any, **options: Any) -> Any:
         if self.card:
             cuda: Backend = Cuda(self.accelerator, self.dtype, card=self.card)

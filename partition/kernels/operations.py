@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from partition.hardware.chips import CHIPS
 from partition.kernels.buffers import Buffer, lengths, pieces
 from partition.kernels.choice import KernelBackend
 from partition.kernels.forms import Form, gradient, linear
 from partition.kernels.order import after
-from partition.kernels.portable.backend import Portable
 from partition.kernels.ragged import Table
 from partition.kernels.tangents import filled, moves, with_tangent
 from partition.kernels.varying import vary_alike, zeros
@@ -41,6 +39,14 @@ def local_product(
     table, x, w, bias = vary_alike(table, x, w, bias)
     x = x if batch_first else _as(backend.dtype, x)
     return _product(_Product(backend, batch_first), rectify, table, x, w, bias)
+
+
+def narrow_product(
+    backend: KernelBackend, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool
+) -> Array:
+    """`local_product` for weights in a `NARROW` type. It has no derivatives."""
+    operands = vary_alike(table, x, w, bias)
+    return backend.run("forward", *operands, batch_first=batch_first, rectify=False)
 
 
 def transposed_product(
@@ -209,7 +215,7 @@ class _Pool(Form):
             return self.backend.run("pool_gradient", table, values, y, inputs=lengths(x))
         if values is None:
             return self.backend.run("pool", table, x, largest=False)
-        return replace(self.backend, cpu=Portable(CHIPS["cpu"])).run("pick", table, values, x)
+        return self.backend.portable.run("pick", table, values, x)
 
 
 def _largest_tangent(backend: KernelBackend, y: Array, operands: Any, tangents: Any) -> Array:

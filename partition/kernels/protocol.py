@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from partition.kernels.buffers import Buffer
     from partition.kernels.ragged import End, Ragged, Table
 
+NARROW = "bfloat16", "int8"  # the types of weights that only `forward` takes
+
 
 class Backend(Protocol):
     """Results are float32. `inputs` and `rows` are the sites of a part and of a halo apart.

@@ -22,6 +22,7 @@ from partition.kernels.varying import vary_like
 from partition.runtime.batches import BatchSlice
 from partition.runtime.exchange import KEPT, Mover
 from partition.runtime.layers import LayerContext, compute
+from partition.runtime.narrow import SCALE, Narrow
 from partition.runtime.ordering import read_before_update
 from partition.runtime.tables import Tables
 from partition.runtime.weights import WeightLayout
@@ -168,6 +169,8 @@ class Interpreter:
         holders = dict.fromkeys(node.weights, node.name) | dict.fromkeys(
             wiring.borrowed, wiring.tied_to or ""
         )
+        kernels = self.layouts[holders["kernel"]] if "kernel" in holders else {}
+        holders |= {SCALE: holders["kernel"]} if SCALE in kernels else {}
         own = {name: self.weights[holder][name] for name, holder in holders.items()}
         if node.name in self.updated and buffers:
             learned = {k: w for k, w in own.items() if k not in wiring.running}
@@ -178,7 +181,8 @@ class Interpreter:
         batch = replace(self.batch, parts=op.result.layout.batch_parts)
         batch = batch if node.batched else replace(batch, total=batch.replicas)  # one for each
         mover = Mover(self.backend, self.batch, self.tables[node.name])
-        context = LayerContext(op, mover, own, batch, self.key, node.name in self.measuring)
+        measuring, narrow = node.name in self.measuring, isinstance(kernels.get("kernel"), Narrow)
+        context = LayerContext(op, mover, own, batch, self.key, measuring, narrow)
         return compute(node.layer, context, *buffers).astype(self.backend.dtype), context.running
 
     def _output(self, op: Output, tables: Tables, y: Array) -> Array:

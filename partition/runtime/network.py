@@ -1,7 +1,6 @@
 """The Flax module that holds a plan's weights and tables on their devices, and runs it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -12,15 +11,11 @@ from flax import nnx
 from flax.errors import TraceContextError
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from partition.dsl import Model
-from partition.dsl.graph import with_outputs
 from partition.dsl.inputs import Weights, check_weights, conform, for_device, name_inputs
 from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike, local_path
 from partition.ir.layouts import WHOLE, Value
 from partition.kernels.choice import choose_kernel
-from partition.planning.partitioning import Settings
-from partition.planning.planner import partition
 from partition.plans import Plan, inside
 from partition.runtime.devices import (
     along,
@@ -31,9 +26,10 @@ from partition.runtime.devices import (
     to_host,
 )
 from partition.runtime.ends import Fed
+from partition.runtime.exporting import exporter
 from partition.runtime.processes import compile_alike, on_first
 from partition.runtime.program import Mode, Program, Summing
-from partition.storage import SavedNetwork, write_network
+from partition.storage import write_network
 
 
 class Table(nnx.Variable[jax.Array]):
@@ -76,6 +72,7 @@ class Network(nnx.Module):
         mesh: Mesh | AbstractMesh | None = None,
         kernel: str = "auto",
         _draw: bool = True,
+        _stored: str = "float32",
     ) -> None:
         if not isinstance(plan, Plan):
             raise UsageError(f"plan is {plan!r}; make one with pt.plan(model, devices, batch_size)")
@@ -85,9 +82,8 @@ class Network(nnx.Module):
         check_mesh(mesh, plan.devices)
         compile_alike()
         self._plan = plan
-        self._program = program = Program(
-            inside(plan), mesh, choose_kernel(kernel, mesh, plan.dtype)
-        )
+        backend = choose_kernel(kernel, mesh, plan.dtype)
+        self._program = program = Program(inside(plan), mesh, backend, _stored)
         key = rngs.params()
         tables = program.make_tables(traced=isinstance(key, jax.core.Tracer))
 
@@ -253,7 +249,14 @@ class Network(nnx.Module):
 
         If the network spans processes, all of them call this, and the first writes.
         """
-        write = partial(write_network, local_path(path), self._program.plan)
+        self._write(partial(write_network, local_path(path), self._program.plan))
+
+    def export(self, path: PathLike) -> None:
+        """Writes inference for any batch size into a file that runs without this package: ONNX for
+        `.onnx`, and a serialised `jax.export.Exported` for `.jax`."""
+        self._write(exporter(local_path(path), self.plan.model))
+
+    def _write(self, write: Callable[[Any], None]) -> None:
         if spans_processes(self._program.mesh):
             return on_first(write, self._get_layer)
         return write(self._get_layer)
@@ -280,34 +283,11 @@ class Network(nnx.Module):
         return x
 
 
-def load(
-    path: PathLike,
-    devices: int = 1,
-    *,
-    outputs: str | Sequence[str] | None = None,
-    model: Model | None = None,
-    kernel: str = "auto",
+def without_weights(
+    plan: Plan, mesh: Mesh | None = None, kernel: str = "auto", kind: Callable[..., Any] = Network
 ) -> Network:
-    """Opens what `Network.save` wrote, or a run folder, in inference mode on any devices.
-
-    `outputs` names a layer whose result the network gives, or a list of them for a dict; only the
-    layers that those need are loaded. Loading runs no code: pass `model` if it holds functions of
-    your own.
-    """
-    with closing(SavedNetwork(local_path(path), model)) as saved:
-        wanted = saved.model if outputs is None else with_outputs(saved.model, outputs)
-        settings = Settings.checked(wanted, devices, saved.batch_size, None, "float32")
-        plan = Plan(partition(wanted, settings, None, saved.owners(settings.devices)))
-        network = without_weights(plan, None, kernel)
-        for layer in network.layers:
-            network.set_weights({layer: saved.weights(layer)})
-    network.eval()
-    return network
-
-
-def without_weights(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> Network:
     """A network with real tables and abstract weights, for weights that come from elsewhere."""
-    network = Network(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel=kernel, _draw=False)
+    network = kind(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel=kernel, _draw=False)
     if network.dropout is not None:
         network.dropout = nnx.Rngs(dropout=0).dropout
     return network

@@ -6,14 +6,15 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from partition.dsl.inputs import Weights
+from partition.errors import UsageError
 from partition.hardware.machine import REUSED_BYTES
 from partition.kernels.choice import KernelBackend
 from partition.kernels.operations import with_huge_pages
+from partition.kernels.tangents import with_tangent
 from partition.kernels.varying import vary_like
 from partition.planning.partitioning import Partitioning
 from partition.runtime.buckets import one_for_each_replica, stacked
@@ -21,8 +22,9 @@ from partition.runtime.devices import REPLICA, along
 from partition.runtime.ends import Ends, Fed
 from partition.runtime.initialise import drawing, initialise, salts
 from partition.runtime.interpreter import ByLayer, Interpreter
+from partition.runtime.narrow import stored_layouts
 from partition.runtime.tables import Recipe, Tables, recipes, sites_of
-from partition.runtime.weights import Rows, WeightLayout, layouts
+from partition.runtime.weights import Rows, WeightLayout
 
 KEPT_PROGRAMS = 4  # whose compiled code outlives their networks
 _MANY_ALIKE = 3
@@ -58,6 +60,7 @@ class Program:
     plan: Partitioning
     mesh: Mesh | AbstractMesh
     backend: KernelBackend
+    stored: str = "float32"  # the type of the kernels. With any other, it is for inference
 
     @cached_property
     def compiled(self) -> Compiled:
@@ -67,7 +70,8 @@ class Program:
     @cached_property
     def layouts(self) -> dict[str, dict[str, WeightLayout]]:
         """Of the layers that have weights."""
-        return {name: layouts(p) for name, p in self.plan.placements.items() if p.node.weights}
+        places = self.plan.placements.items()
+        return {name: stored_layouts(p, self.stored) for name, p in places if p.node.weights}
 
     @cached_property
     def _recipes(self) -> Tables:
@@ -128,7 +132,7 @@ class Program:
 
         def abstract(layout: WeightLayout) -> jax.ShapeDtypeStruct:
             sharding = along(self.mesh, layout.axis)
-            return jax.ShapeDtypeStruct(layout.whole_shape, jnp.float32, sharding=sharding)
+            return jax.ShapeDtypeStruct(layout.whole_shape, layout.dtype, sharding=sharding)
 
         return jax.tree.map(abstract, self.layouts)
 
@@ -181,7 +185,10 @@ class Program:
         batch = ends.batch(len(next(iter(inputs.values()))))
         measuring = mode.measuring if batch.total else ()
         running = {name: self.plan.graph.running[name] for name in measuring}
-        weights = self._paged(weights, summing.layers if summing else [*weights])
+        if self.stored == "float32":
+            weights = self._paged(weights, summing.layers if summing else [*weights])
+        else:
+            weights, inputs = _for_inference(self.stored, (weights, inputs))
         stacks = self._stacks(weights, summing) if summing and batch.replicas > 1 else {}
         entered = {name: ends.enter(step.inputs[name], x) for name, x in inputs.items()}
         arrays, input_specs = ({k: pair[i] for k, pair in entered.items()} for i in range(2))
@@ -244,6 +251,18 @@ class Program:
             return vary_like(w, tables[layer]["sites"], *inputs.values())
 
         return {n: {k: varying(n, k, w) for k, w in own.items()} for n, own in weights.items()}
+
+
+def _no_tangent(stored: str, *_: Any) -> Any:
+    raise UsageError(
+        f"a network that was loaded with dtype={stored!r} is for inference, and has no "
+        "derivatives; load it with dtype='float32'"
+    )
+
+
+@with_tangent(_no_tangent, static=1)
+def _for_inference(stored: str, operands: Any) -> Any:
+    return operands
 
 
 @lru_cache(KEPT_PROGRAMS)

@@ -25,7 +25,7 @@ class Shared:
     """A weight that every device has, as users see it."""
 
     shape: tuple[int, ...]
-    axis = None
+    axis, dtype = None, "float32"
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ class Rows:
     transposed: bool = False  # whether the sites are the last axis of the users' matrix
     groups: int = 1  # the number of units that share a site's weights,
     grouped: int = 0  # along this axis of a row
-    axis = PART
+    axis, dtype = PART, "float32"
 
     @property
     def sites(self) -> int:

@@ -7,8 +7,9 @@ Version 2 gives a matrix once for all its layers. It reads version 1 as it is.
 """
 
 import json
+import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from partition.dsl.description import describe, restore
 from partition.dsl.graph import Model, graph_of
-from partition.dsl.nodes import Node
+from partition.dsl.nodes import LayerNode, Node
 from partition.errors import MissingError, OccupiedError, UsageError
 from partition.formats import NETWORK_FILE, Format, reading, writing
 from partition.ir.parts import Parts
@@ -82,10 +83,25 @@ class SavedNetwork:
                 found[node.name] = distinct.setdefault(parts.digest, parts)
         return found
 
-    def weights(self, layer: str) -> dict[str, np.ndarray]:
-        index, node = next(x for x in enumerate(graph_of(self.model).layers) if x[1].name == layer)
+    def weights(self, layer: str, but: Collection[str] = ()) -> dict[str, np.ndarray]:
+        index, node = self._find(layer)
         with reading(self._path, _WHAT):
-            return {name: self._read(index, name) for name in node.weights}
+            return {name: self._read(index, name) for name in node.weights if name not in but}
+
+    def rows(self, layer: str, name: str, count: int) -> Iterator[np.ndarray]:
+        """A weight as a matrix with its last axis, that many rows at a time."""
+        index, node = self._find(layer)
+        *rest, width = shape = node.weights[name]
+        with reading(self._path, _WHAT), self._archive.open(_member(index, name)) as member:
+            np.lib.format.read_magic(member)
+            if np.lib.format.read_array_header_1_0(member) != (shape, False, np.float32):
+                raise ValueError(f"the {name} of layer {layer!r} is not float32 of shape {shape}")
+            for left in range(math.prod(rest), 0, -count):
+                rows = min(left, count)
+                yield np.frombuffer(member.read(4 * rows * width), np.float32).reshape(rows, width)
+
+    def _find(self, layer: str) -> tuple[int, LayerNode]:
+        return next(x for x in enumerate(graph_of(self.model).layers) if x[1].name == layer)
 
     def _read(self, layer: int, name: str) -> np.ndarray:
         with self._archive.open(_member(layer, name)) as member:

@@ -42,8 +42,9 @@ def test_the_benchmarks_shapes_compile_without_spills(name, architecture):
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_the_graphs_kernels_compile_without_spills(architecture):
-    compiled = compile_tile(Untiled("graph", "graph_sums"), architecture)
+@pytest.mark.parametrize("source", ["graph", "narrow"])
+def test_the_untiled_kernels_compile_without_spills(source, architecture):
+    compiled = compile_tile(Untiled(source, f"{source}_sums"), architecture)
     assert (compiled.cubin[:4], compiled.spilled) == (b"\x7fELF", 0)
 
 

@@ -1,10 +1,13 @@
 """Normalisations. Their statistics never depend on how the layer is split."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import reduce
+
+import numpy as np
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Sizes
-from partition.dsl.connectivity import SameSite
+from partition.dsl.connectivity import SameSite, Window
 from partition.dsl.nodes import Layer, Node, Wiring
 from partition.dsl.weights import Weight
 from partition.errors import check_name
@@ -89,3 +92,9 @@ class LocalContrastNorm(Layer):
     def _wire(self, x: Node) -> Wiring:
         window = arguments.window(x.shape, self.window_shape, 1, 1, "SAME")
         return Wiring(x.shape, (SameSite(),), surround=window, keeps="sums")
+
+
+def bell(window: Window) -> np.ndarray:
+    """That Gaussian at each tap, before it is scaled."""
+    axes = [np.exp(-8 * ((np.arange(n) - (n - 1) / 2) / n) ** 2) for n in window.shape]
+    return reduce(np.multiply.outer, axes).ravel()

@@ -5,8 +5,9 @@
 #include "graph.h"
 #include "groups.h"
 #include "linear.h"
-#include "row_norm.h"
+#include "narrow.h"
 #include "pool.h"
+#include "row_norm.h"
 #include "scalars.h"
 #include "tiles.h"
 #include "transpose.h"
@@ -14,9 +15,6 @@
 namespace partition {
 namespace {
 
-// The forward pass sums in chunks that stay in the first-level cache while each tile reads them.
-constexpr int64_t kChunkFloats = 6144;
-constexpr int64_t kLeastChunkRows = 32;
 constexpr int kMostSpans = 32;
 
 // One output site's connections.
@@ -94,24 +92,40 @@ class Cotangent {
   const float* values_;
 };
 
-void Forward(const Shape& shape, const Table& table, const Inputs& x, const float* w,
+template <typename Stored>
+void Forward(const Shape& shape, const Table& table, const Inputs& x, const void* kernel,
              const float* bias, bool rectify, float* y, Range sites, float* scratch) {
+  const Stored* w = static_cast<const Stored*>(kernel);
   const int64_t channels = shape.channels;
   const int64_t features = shape.features, batch = shape.batch;
   if (table.starts && HasScalars(shape)) {
     const Scattered inputs = InputsOf(shape, table, x);
     for (int64_t s = sites.begin; s < sites.end; ++s) {
-      WeightedSum(
-          inputs, {table.starts[s], table.starts[s + 1]}, [w](int64_t k) { return w[k]; }, bias[s],
-          y + s * batch);
+      auto weight = [w](int64_t k) { return Widen<1>(w + k); };
+      WeightedSum(inputs, {table.starts[s], table.starts[s + 1]}, weight, bias[s], y + s * batch);
       if (rectify) Rectify(y + s * batch, batch);
     }
     return;
   }
+  if constexpr (sizeof(Stored) < sizeof(float)) {
+    for (int64_t s = sites.begin; batch == 1 && s < sites.end; ++s) {
+      const Row own = RowOf(shape, table, s);
+      auto runs = [&](auto add) __attribute__((always_inline)) {
+        ForEachRun(own, x.held, x.split,
+                   [&](int64_t tap, int64_t input, int64_t n) __attribute__((always_inline)) {
+                     add(w + own.weights + tap * channels * features, SiteOf(x, input, channels),
+                         n * channels);
+                   });
+      };
+      Stream<Stored>(runs, features, bias + s * features, y + s * features);
+      if (rectify) Rectify(y + s * features, features);
+    }
+    if (batch == 1) return;
+  }
   // The batch is the vector axis, unless it is too short: then the features are.
   const bool flip = batch < LANES && features > batch;
   const int64_t rows = flip ? batch : features, columns = flip ? features : batch;
-  const int64_t chunk = Max(kLeastChunkRows, kChunkFloats / Max(rows + columns, 1));
+  const int64_t chunk = ChunkRows(shape);
   Span spans[kMostSpans];
   for (int64_t s = sites.begin; s < sites.end; ++s) {
     float* out = y + s * features * batch;
@@ -127,17 +141,19 @@ void Forward(const Shape& shape, const Table& table, const Inputs& x, const floa
       }
     }
     int64_t pending = 0;
+    float* room = scratch + features * batch;
     auto flush = [&] {
       Multiply<kDepthMajor, true>(op, rows);
-      op.count = pending = 0;
+      op.count = pending = 0, room = scratch + features * batch;
     };
     const Row own = RowOf(shape, table, s);
     ForEachRun(own, x.held, x.split, [&](int64_t tap, int64_t input, int64_t n) {
-      const float* weights = w + own.weights + tap * channels * features;
+      const Stored* weights = w + own.weights + tap * channels * features;
       const float* values = SiteOf(x, input, channels * batch);
       for (int64_t left = n * channels; left > 0;) {
         const int64_t depth = Min(left, chunk - pending);
-        spans[op.count++] = flip ? Span{values, weights, depth} : Span{weights, values, depth};
+        const float* wide = AsFloats(weights, depth * features, room);
+        spans[op.count++] = flip ? Span{values, wide, depth} : Span{wide, values, depth};
         weights += depth * features, values += depth * batch;
         left -= depth, pending += depth;
         if (pending == chunk || op.count == kMostSpans) flush();
@@ -271,10 +287,12 @@ float Spin(int64_t multiply_adds) {
 
 }  // namespace
 
-extern const Product PRODUCT = {Forward,      InputGradient, RaggedInputGradient, WeightGradient,
-                                PoolForward,  PoolGradient,  Transpose<>,         GraphSums,
-                                GraphDots,    GraphGather,   GraphLargest,        GraphSoftmax,
-                                LinearForward, LinearGradient, RowNormForward, RowNormGradient,
-                                Spin};
+extern const Product PRODUCT = {
+    {Forward<float>, Forward<uint16_t>, Forward<int8_t>},
+    InputGradient, RaggedInputGradient, WeightGradient,
+    PoolForward, PoolGradient, Transpose<>,
+    GraphSums, GraphDots, GraphGather, GraphLargest, GraphSoftmax,
+    LinearForward, LinearGradient, RowNormForward, RowNormGradient,
+    Spin};
 
 }  // namespace partition

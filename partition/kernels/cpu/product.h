@@ -79,14 +79,23 @@ struct RowNorm {
 // The sites that a linear layer takes at a time. Their scratch is their inputs and results.
 static constexpr int64_t LinearSites(int64_t batch) { return batch > 0 && batch < 48 ? 48 / batch : 1; }
 
-// For one site's cotangent, transposed and then packed.
-inline constexpr int64_t kScratchSites = 5;
+// The forward pass sums in chunks that stay in the first-level cache while each tile reads them.
+static constexpr int64_t ChunkRows(const Shape& shape) {
+  const int64_t rows = 6144 / (shape.features + shape.batch + !shape.batch);
+  return rows > 32 ? rows : 32;
+}
 
-// `scratch` holds kScratchSites * features * batch floats, and belongs to the calling thread.
+// For one site's cotangent, transposed and then packed, or for its result and a chunk of weights.
+static constexpr int64_t ScratchFloats(const Shape& shape) {
+  return (5 * shape.batch + ChunkRows(shape)) * shape.features;
+}
+
+// `scratch` holds ScratchFloats, and belongs to the calling thread.
 struct Product {
   // Writes y for the output sites in `sites`, with zero for what is negative if it must `rectify`.
-  void (*forward)(const Shape&, const Table&, const Inputs& x, const float* w, const float* bias,
-                  bool rectify, float* y, Range sites, float* scratch);
+  // There is one for weights in each of float32, bfloat16 and int8.
+  void (*forward[3])(const Shape&, const Table&, const Inputs& x, const void* w, const float* bias,
+                     bool rectify, float* y, Range sites, float* scratch);
   // Writes dx for those input sites, the first of them at `dx`.
   void (*input_gradient)(const Shape&, const Table&, const ReadRanges&, const float* w,
                          const float* dy, float* dx, float* scratch);

@@ -27,9 +27,10 @@ double Work(const Shape& shape, int64_t connections) {
 // What the three products share: x and dx, w and dw, and y and dy have one shape each.
 class Call {
  public:
+  template <typename Weights>
   Call(ffi::ThreadPool& pool, int32_t threads, int32_t build, bool batch_first,
        const Entries& entries, const Indices<1>& starts, const ffi::AnyBuffer& x,
-       const Floats<3>& halo, const AnyFloats& w, const Floats<3>& y)
+       const Floats<3>& halo, const Weights& w, const Floats<3>& y)
       : shape(ShapeOf(x, halo, y, batch_first)),
         split(shape.inputs - Axis(halo, 0)),
         table(TableOf(entries, starts, w)),
@@ -41,8 +42,7 @@ class Call {
         x_(x),
         halo_(halo.typed_data()),
         batch_first_(batch_first),
-        stride_((kScratchSites * shape.features * shape.batch + 47) &
-                -16),  // so that no cache line is shared
+        stride_(valid ? (ScratchFloats(shape) + 47) & -16 : 0),  // no cache line is shared
         scratch_(valid ? workers.count() * stride_ : 0) {}
 
   float* Scratch(int64_t worker) { return Aligned(scratch_.data()) + worker * stride_; }
@@ -62,14 +62,16 @@ class Call {
   Workers workers;
 
  private:
-  static Table TableOf(const Entries& entries, const Indices<1>& starts, const AnyFloats& w) {
+  template <typename Weights>
+  static Table TableOf(const Entries& entries, const Indices<1>& starts, const Weights& w) {
     if (entries.dimensions().size() != 2) {
       return {entries.typed_data(), starts.typed_data(), 0, false};
     }
     return {entries.typed_data(), nullptr, Axis(entries, 1), w.dimensions().size() == 3};
   }
 
-  bool Fits(const Entries& entries, const Indices<1>& starts, const AnyFloats& w) const {
+  template <typename Weights>
+  bool Fits(const Entries& entries, const Indices<1>& starts, const Weights& w) const {
     const int64_t count = entries.element_count(), c = shape.channels, f = shape.features;
     if (Is(entries, {count})) return Divides(starts, shape.sites, count) && Is(w, {count, c, f});
     return Is(entries, {shape.sites, table.taps}) &&
@@ -85,15 +87,18 @@ class Call {
 
 ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, bool batch_first,
                    Entries entries, Indices<1> starts, bool rectify, ffi::AnyBuffer x,
-                   Floats<3> halo, AnyFloats w, Floats<2> bias, Result<3> y) {
+                   Floats<3> halo, ffi::AnyBuffer w, Floats<2> bias, Result<3> y) {
   Call call(pool, threads, build, batch_first, entries, starts, x, halo, w, *y);
-  if (!call.valid || !Is(bias, {call.shape.sites, call.shape.features})) return Mismatch();
+  constexpr ffi::DataType kStored[] = {ffi::F32, ffi::BF16, ffi::S8};
+  const auto stored = std::find(kStored, kStored + 3, w.element_type()) - kStored;
+  if (!call.valid || stored == 3 || !Is(bias, {call.shape.sites, call.shape.features}))
+    return Mismatch();
   if (call.shape.batch == 0) return ffi::Error::Success();
   float* out = Output(y);
   call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
     call.Read(sites, [&](const Inputs& inputs, Range some) {
-      call.product->forward(call.shape, call.table, inputs, w.typed_data(), bias.typed_data(),
-                            rectify, out, some, call.Scratch(worker));
+      call.product->forward[stored](call.shape, call.table, inputs, w.untyped_data(),
+                                    bias.typed_data(), rectify, out, some, call.Scratch(worker));
     });
   });
   return ffi::Error::Success();
@@ -180,7 +185,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_forward, Forward,
                                   .Attr<bool>("rectify")
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Floats<3>>()
-                                  .Arg<AnyFloats>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<Floats<2>>()
                                   .Ret<Floats<3>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

@@ -14,10 +14,12 @@ from partition.kernels.cuda import launch
 from partition.kernels.cuda.card import Card
 from partition.kernels.cuda.costs import suits_shared
 from partition.kernels.cuda.graphs import graphs_on
+from partition.kernels.cuda.narrow import MOST_EXAMPLES, narrow_on
 from partition.kernels.cuda.schedule import Scheduled, connections_in, plain
 from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, Tile
 from partition.kernels.cuda.trial import tile_for
 from partition.kernels.portable.backend import Portable
+from partition.kernels.protocol import NARROW
 
 # The precisions under which XLA also gives float32 factors to the tensor cores.
 _COARSE = (None, "default", "high", "tensorfloat32", "bfloat16", "TF32_TF32_F32")
@@ -48,7 +50,11 @@ class Cuda(Portable):
         self, table: Any, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
     ) -> Array:
         read = _batch_last(x, batch_first)
-        tile = self._tile("sums", table, w.shape, len(bias), *_sizes(read), rectify=rectify)
+        tile, (batch, sites) = None, _sizes(read)
+        if w.dtype not in NARROW:
+            tile = self._tile("sums", table, w.shape, len(bias), batch, sites, rectify=rectify)
+        elif w.size * sites and 0 < batch <= MOST_EXAMPLES and (narrow := narrow_on(self.card)):
+            return narrow(plain(table), read, w, bias, rectify)
         if not tile:
             return super().forward(
                 plain(table), x, w, bias, batch_first=batch_first, rectify=rectify

@@ -17,6 +17,13 @@ INLINE float Load(const float* at, bool valid) { return valid ? __ldg(at) : 0.f;
 INLINE float2 LoadPair(const float* at, bool valid) {
   return valid ? __ldg(reinterpret_cast<const float2*>(at)) : float2{0.f, 0.f};
 }
+// Of 1, 2 or 4 bytes.
+INLINE unsigned LoadBits(const char* at, int bytes) {
+  return bytes == 4   ? __ldg(reinterpret_cast<const unsigned*>(at))
+         : bytes == 2 ? __ldg(reinterpret_cast<const unsigned short*>(at))
+                      : __ldg(reinterpret_cast<const unsigned char*>(at));
+}
+INLINE float FromBits(unsigned bits) { return __uint_as_float(bits); }
 // Of what this thread has stored.
 INLINE float Reload(const float* at, bool valid) { return valid ? *at : 0.f; }
 INLINE void Store(float* at, float value, bool valid) {

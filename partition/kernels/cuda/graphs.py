@@ -19,19 +19,6 @@ from partition.kernels.cuda.trial import check_same, tried
 from partition.kernels.portable.graphs import PortableGraphs
 from partition.kernels.ragged import End, Ragged
 
-_WARP = 32
-
-
-def _lanes(wanted: float, most: int = _WARP) -> int:
-    return min(1 << (max(math.ceil(wanted), 1) - 1).bit_length(), most)
-
-
-def _teams(rows: int, width: int, count: int) -> tuple[int, tuple[int, ...]]:
-    """The threads for rows that have `count` connections in all, and the sizes of a `Seat`."""
-    columns = _lanes(width)
-    ways = _lanes(count / rows / 2, _WARP // columns)
-    return rows * math.ceil(width / columns) * columns * ways, (rows, width, columns, ways)
-
 
 def _width(x: Buffer) -> int:
     return math.prod(pieces(x)[0].shape[1:])
@@ -51,7 +38,7 @@ class CudaGraphs:
 
     def _sums(self, tables: Any, x: Buffer, w: Array | None, rows: tuple[int, ...]) -> Buffer:
         (part, halo), given = launch.both(x), [table for table in tables if table is not None]
-        threads, seat = _teams(sum(rows), _width(x), len(part if w is None else w))
+        threads, seat = launch.teams(sum(rows), _width(x), len(part if w is None else w))
         weights = (0, 1) if w is None else (_width(w), w.shape[2])
         sizes = *seat, len(part), rows[0], len(given) - 1, *weights
         shapes = [*((n, *part.shape[1:]) for n in rows), (1,)][:2]
@@ -67,7 +54,7 @@ class CudaGraphs:
         self, graph: Ragged, x: Buffer, dy: Array, *, shape: tuple[int, ...]
     ) -> Array:
         count, weights = shape[0], math.prod(shape[1:])
-        lanes = _lanes(_width(x) / weights / 4)
+        lanes = launch.lanes(_width(x) / weights / 4)
         sizes = count, _width(x), lanes, len(pieces(x)[0]), weights, shape[2]
         operands = graph.sources, graph.targets, *launch.both(x), dy
         return self._call("dots", [shape], count * weights * lanes, sizes, *operands)[0]
@@ -82,7 +69,7 @@ class CudaGraphs:
 
     def _reduce(self, targets: End, e: Array, softmax: bool) -> Array:
         rows = len(targets.starts) - 1
-        threads, seat = _teams(rows, _width(e), len(e))
+        threads, seat = launch.teams(rows, _width(e), len(e))
         shapes = [e.shape if softmax else (rows, *e.shape[1:])]
         sizes = *seat, len(e), softmax, math.ceil(threads / THREADS)
         return self._call("reduce", shapes, threads, sizes, targets.starts, e)[0]

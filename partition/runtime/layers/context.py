@@ -27,6 +27,7 @@ class LayerContext:
     batch: BatchSlice
     key: Array | None  # for dropout, in training mode
     measuring: bool  # whether batch statistics are used, in place of running ones
+    narrow: bool  # whether the kernel is in int8 or bfloat16
     running: dict[str, Array] = field(default_factory=dict)  # for the layer to put new ones in
 
     def __post_init__(self) -> None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from partition.dsl import BatchNorm, LayerNorm, LocalContrastNorm
+from partition.dsl.layers.norms import bell
 from partition.kernels.norms import row_norm
 from partition.kernels.operations import local_product
 from partition.runtime.layers.context import LayerContext, compute
@@ -91,9 +90,8 @@ def _batch_norm(layer: BatchNorm, context: LayerContext, x: Array) -> Array:
 def _local_contrast_norm(layer: LocalContrastNorm, context: LayerContext, x: Array) -> Array:
     window, taps = context.place.node.wiring.surround, context.inner["taps"]
     assert window is not None
-    bells = [np.exp(-8 * ((np.arange(n) - (n - 1) / 2) / n) ** 2) for n in window.shape]
-    bell = jnp.asarray(reduce(np.multiply.outer, bells).reshape(-1, 1, 1), x.dtype)
-    on_grid = jnp.where(taps >= 0, bell[None, :, 0, 0], 0).sum(1)[:, None, None]
+    weights = jnp.asarray(bell(window)[:, None, None], x.dtype)
+    on_grid = jnp.where(taps >= 0, weights[None, :, 0, 0], 0).sum(1)[:, None, None]
     backend = replace(
         context.backend, dtype="float32"
     )  # the mean's rounding would swamp the contrast
@@ -101,7 +99,7 @@ def _local_contrast_norm(layer: LocalContrastNorm, context: LayerContext, x: Arr
     def smooth(values: Array) -> Array:
         # Features are averaged first, so that a halo site is one value.
         buffer = context.move(values.mean(1, keepdims=True))
-        total = local_product(backend, taps, buffer, bell, jnp.zeros((len(taps), 1), x.dtype))
+        total = local_product(backend, taps, buffer, weights, jnp.zeros((len(taps), 1), x.dtype))
         return total / jnp.where(on_grid > 0, on_grid, 1)
 
     centred = context.clear_padding(x - smooth(x))

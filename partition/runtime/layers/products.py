@@ -11,23 +11,30 @@ from partition.dsl import Conv, Dense, Linear, Local, LocalTranspose, Sparse
 from partition.dsl.connectivity import Window
 from partition.ir.placement import Split
 from partition.kernels.buffers import Buffer, add_at, joined, take
-from partition.kernels.cuda.schedule import Scheduled
+from partition.kernels.cuda.schedule import Scheduled, plain
 from partition.kernels.operations import (
     dense_product,
     linear_product,
     local_product,
+    narrow_product,
     rectified,
     transposed_product,
 )
 from partition.kernels.ragged import Ragged
 from partition.kernels.varying import vary_alike, zeros
 from partition.runtime.layers.context import LayerContext, compute
+from partition.runtime.narrow import SCALE
 from partition.runtime.tables import Tables
 
 
 def _table(tables: Tables) -> Any:
     table = Ragged(**tables["graph"]) if "graph" in tables else tables["taps"]
     return Scheduled(table, **tables["schedules"]) if "schedules" in tables else table
+
+
+def _scaled(context: LayerContext, y: Array) -> Array:
+    """By the factors of a kernel in int8."""
+    return y * context.weights[SCALE][:, :, None] if SCALE in context.weights else y
 
 
 def _convolve(context: LayerContext, x: Array) -> Array:
@@ -61,7 +68,11 @@ def _local(layer: Local | Conv | Sparse, context: LayerContext, x: Buffer) -> Ar
     if isinstance(layer, Conv):
         kernel = kernel.reshape(-1, *kernel.shape[-2:])
     table, in_place = _table(context.reads), context.operation.links[0].in_place
-    product = partial(local_product, context.backend, table, x, batch_first=in_place)
+    product: Any = narrow_product if context.narrow else local_product
+    product = partial(product, context.backend, table, x, batch_first=in_place)
+    if context.narrow and not context.operation.inner:
+        y = _scaled(context, product(kernel, jnp.zeros_like(bias)))
+        return context.activate(layer.activation, y + bias[:, :, None])
     if place.rectifies:
         # Padding reads nothing, so without a bias it is zero, and the ReLU stops its gradient.
         return product(kernel, context.clear_padding(bias[:, :, None])[:, :, 0], rectify=True)
@@ -79,15 +90,17 @@ def _local(layer: Local | Conv | Sparse, context: LayerContext, x: Buffer) -> Ar
         y = context.move(add_at(sums, taps[:, 0], units.astype(sums.dtype)))
     else:
         y = lax.collapse(take(context.move(units), taps), 1, 3)
-    return context.activate(layer.activation, y + bias[:, :, None])
+    return context.activate(layer.activation, _scaled(context, y) + bias[:, :, None])
 
 
 @compute.register
 def _transposed(layer: LocalTranspose, context: LayerContext, x: Array) -> Array:
     buffer, kernel = context.operation.scratch, context.weights["kernel"]
     assert buffer is not None
-    sums = transposed_product(context.backend, _table(context.inner), x, kernel, buffer.rows)
-    y = context.move(sums)
+    backend, table = context.backend, _table(context.inner)
+    if context.narrow:  # which the portable kernel widens a block at a time
+        backend, table, x = backend.portable, plain(table), _scaled(context, x)
+    y = context.move(transposed_product(backend, table, x, kernel, buffer.rows))
     if layer.use_bias:
         y += context.weights["bias"][:, :, None]
     return context.activate(layer.activation, y)
@@ -105,10 +118,25 @@ def _linear(layer: Linear, context: LayerContext, x: Array) -> Array:
     return rectified(context.backend, y) if rectifies and not fused else y
 
 
+def _times_kernel(context: LayerContext, sums: str, x: Array) -> Array:
+    """Of a dense layer. `sums` spells the product, as for a kernel in float32."""
+    kernel, own = context.weights["kernel"], context.place.split is Split.OUTPUTS
+    if not context.narrow:
+        return dense_product(
+            context.backend, sums, kernel if own else lax.collapse(kernel, 0, 2), x
+        )
+    x = (x.T if ",bi" in sums else x).astype(jnp.float32)[None]
+    table, bias = jnp.zeros((len(kernel), 1), jnp.int32), jnp.zeros_like(kernel[:, 0, 0], x.dtype)
+    y = narrow_product(context.backend, table, x, kernel, bias, batch_first=False)
+    y = lax.collapse(y, 0, 2)[: context.place.parts.size if own else context.place.node.sites]
+    if (scale := context.weights.get(SCALE)) is None:
+        return y
+    return y * (take(scale, context.tables["sites"]) if own else scale)[:, None]
+
+
 @compute.register(Dense)
 def _dense(layer: Dense | Linear, context: LayerContext, x: Array) -> Array:
-    kernel, bias = context.weights["kernel"], context.weights.get("bias")
-    product = partial(dense_product, context.backend)
+    bias, product = context.weights.get("bias"), partial(_times_kernel, context)
     if context.place.split is Split.INPUTS:
         if (groups := context.place.groups) > 1:
             by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
@@ -116,8 +144,7 @@ def _dense(layer: Dense | Linear, context: LayerContext, x: Array) -> Array:
             x = take(by_group, jnp.where(sites >= 0, sites * groups + context.groups, -1))
         elif context.place.work.padded:  # what the padding holds would give its weights a gradient
             x = jnp.where(context.tables["work"][:, None, None] >= 0, x, 0)
-        rows = len(x) * x.shape[1]
-        sums = product("if,ib->fb", kernel.reshape(rows, layer.features), lax.collapse(x, 0, 2))
+        sums = product("if,ib->fb", lax.collapse(x, 0, 2))
         if context.place.result_parts:
             y = context.move(sums)
             return context.activate(
@@ -129,7 +156,7 @@ def _dense(layer: Dense | Linear, context: LayerContext, x: Array) -> Array:
         return context.activate(layer.activation, context.move(sums).T)
     inputs = math.prod(context.place.source.shape)
     if context.operation.inputs[0].layout.batch_first:
-        y = product("fi,bi->fb", kernel, x.reshape(len(x), inputs))
+        y = product("fi,bi->fb", x.reshape(len(x), inputs))
     else:
-        y = product("fi,ib->fb", kernel, x.reshape(inputs, x.shape[2]))
+        y = product("fi,ib->fb", x.reshape(inputs, x.shape[2]))
     return context.activate(layer.activation, (y if bias is None else y + bias[:, None])[:, None])

@@ -19,9 +19,10 @@ namespace {
 struct Copy {
   XLA_FFI_Buffer buffer;
   void* original;
-  size_t bytes = 4;
+  size_t bytes;
 
   Copy(void* of, bool result) : buffer(*static_cast<XLA_FFI_Buffer*>(of)), original(buffer.data) {
+    bytes = buffer.dtype == XLA_FFI_DataType_S8 ? 1 : buffer.dtype == XLA_FFI_DataType_BF16 ? 2 : 4;
     for (int axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.dims[axis];
     buffer.data = std::malloc(bytes);
     result ? std::memset(buffer.data, 0xff, bytes) : std::memcpy(buffer.data, original, bytes);

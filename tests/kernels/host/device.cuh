@@ -46,6 +46,15 @@ inline float2 LoadPair(const float* at, bool valid) {
   return valid ? float2{at[0], at[1]} : float2{};
 }
 
+inline unsigned LoadBits(const char* at, int bytes) {
+  Machine::now->Access(at, bytes, true);
+  unsigned bits = 0;
+  std::memcpy(&bits, at, bytes);
+  return bits;
+}
+
+inline float FromBits(unsigned bits) { return Bits<float>(bits); }
+
 inline float Reload(const float* at, bool valid) {
   if (valid) Machine::now->Own(at);
   return Load(at, valid);

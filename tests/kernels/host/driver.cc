@@ -12,6 +12,7 @@
 CONSTANTS(DECLARE)
 
 #include <graph.cu>
+#include <narrow.cu>
 #include <outer.cu>
 #include <sums.cu>
 
@@ -117,6 +118,7 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigne
   Machine machine(threads, shared, [&] {
 #define RUN(kernel) (function->entry == #kernel ? Call(kernel, parameters) : void())
     RUN(sums), RUN(outer), RUN(graph_sums), RUN(graph_dots), RUN(graph_gather), RUN(graph_reduce);
+    RUN(narrow_sums);
   });
   machine.ignored_line = bench.ignored_line;
   machine.watched = bench.watched, machine.watched_end = bench.watched_end;
