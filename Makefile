@@ -122,6 +122,6 @@ gpu:
 benchmark: $(READY)
 	$(BIN)/pip install --quiet torch torch_geometric pymetis
 	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py \
-		on_graphs.py depth.py \
+		on_graphs.py depth.py downpour.py serving.py \
 		stragglers.py shards.py data.py help.py growth.py 'costs.py compiled' 'costs.py timed'; do \
 		$(BIN)/python scripts/benchmarks/$$script || failed=1; done; exit $$failed

@@ -5,16 +5,12 @@
 The exit status is 1 if a figure is below its target.
 """
 
-import statistics
 import sys
-from collections.abc import Callable
 
-import numpy as np
-from partition.models import deepface, fashion
-from timing import TURNS, meets
+from partition.models import deepface
+from timing import meets, speed_up
 
 import partition as pt
-from partition.benchmark.cores import only_cores
 from partition.benchmark.limits import measure_limits, step_work
 from partition.benchmark.steps import time_steps
 
@@ -41,32 +37,10 @@ def with_devices(count: int) -> float:
     return 128 / time_steps(pt.plan(LOCAL_LAYERS, count, 128), 3)[0]
 
 
-def with_replicas(count: int) -> float:
-    rng = np.random.default_rng(0)
-    data = (
-        rng.integers(256, size=(40_000, 28, 28, 1), dtype=np.uint8),
-        rng.integers(10, size=40_000),
-    )
-    run = pt.train(fashion.model, data, epochs=2, strategy=pt.Downpour(count))
-    return run.history[-1]["examples_per_second"]  # the first epoch compiles
-
-
-def speed_up(name: str, rate: Callable[[int], float]) -> float:
-    rates: dict[int, list[float]] = {1: [], 2: []}
-    for _ in range(TURNS):
-        for count, found in rates.items():
-            with only_cores(count):
-                found.append(rate(count))
-    one, two = map(statistics.median, rates.values())
-    print(f"{name}: {one:,.0f} examples a second on one core, and {two:,.0f} on two")
-    return two / one
-
-
 if __name__ == "__main__":
     pt.use_cpu_devices(2)
     met = [
         meets("share of the limit", share_of_limit(), 0.5),
         meets("two devices", speed_up("DeepFace's local layers", with_devices), 1.7),
-        meets("two replicas", speed_up("fashion", with_replicas), 1.6),
     ]
     sys.exit(not all(met))

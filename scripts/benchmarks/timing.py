@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 import partition as pt
+from partition.benchmark.cores import only_cores
 
 TURNS = 3
 
@@ -86,3 +87,14 @@ def race(
     first = ranked(arrange(step()), peers)
     ours, theirs = in_turns([step, peers[next(iter(first))][0]])
     return ours, theirs, first
+
+
+def speed_up(name: str, rate: Callable[[int], float]) -> float:
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    for _ in range(TURNS):
+        for count, found in rates.items():
+            with only_cores(count):
+                found.append(rate(count))
+    one, two = map(statistics.median, rates.values())
+    print(f"{name}: {one:,.0f} examples a second on one core, and {two:,.0f} on two")
+    return two / one

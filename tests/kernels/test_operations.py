@@ -96,6 +96,12 @@ def test_product_with_results_narrower_than_a_vector(name, narrow):
     check_product(kernel(name), rng, 5, 11, 30, pick(rng, 1, 7, 16), pick(rng, 17, 31), narrow)
 
 
+@pytest.mark.parametrize(("features", "batch"), [(8, 32), (3, 37)])
+def test_product_with_wide_windows_and_few_features(name, features, batch):
+    """Neighbouring sites then share their input's gradient."""
+    check_product(kernel(name), np.random.default_rng(batch), 23, 60, 70, 3, features, batch)
+
+
 @pytest.mark.parametrize("batch", [0, 1, 3, 50])
 def test_product_large_enough_for_threads(name, batch):
     check_product(

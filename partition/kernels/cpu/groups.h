@@ -70,7 +70,7 @@ struct Groups {
   }
 
   // c[m, n] (+)= a[m, :] . b[n, :], where the only span has the packed b.
-  template <bool Add, int M = REGISTERS / 4>
+  template <bool Add, int M = REGISTERS == 16 && G == 2 ? 6 : REGISTERS / 4>
   static void Multiply(const Operands& operands, int64_t rows, int64_t m = 0) {
     const Operands op = operands;  // a copy, which no store to c can alias
     for (; m + M <= rows; m += M) {
@@ -78,7 +78,7 @@ struct Groups {
                    op.c + m * op.columns);
     }
     if constexpr (M > 1) {
-      if (m < rows) Multiply<Add, M / 2>(op, rows, m);
+      if (m < rows) Multiply<Add, M == 6 ? 4 : M / 2>(op, rows, m);
     }
   }
 

@@ -8,6 +8,7 @@
 #include "narrow.h"
 #include "pool.h"
 #include "row_norm.h"
+#include "runs.h"
 #include "scalars.h"
 #include "tiles.h"
 #include "transpose.h"
@@ -17,40 +18,11 @@ namespace {
 
 constexpr int kMostSpans = 32;
 
-// One output site's connections.
-struct Row {
-  const int32_t* taps;
-  int64_t count;
-  int64_t weights;  // the offset in w of the first one's matrix
-};
-
-INLINE Row RowOf(const Shape& shape, const Table& table, int64_t s) {
-  const int64_t first = table.starts ? table.starts[s] : s * table.taps;
-  return {table.entries + first, table.starts ? table.starts[s + 1] - first : table.taps,
-          table.shared ? 0 : first * shape.channels * shape.features};
-}
-
 INLINE bool HasScalars(const Shape& shape) { return shape.channels == 1 && shape.features == 1; }
 
 // A graph's are all held.
 INLINE Scattered InputsOf(const Shape& shape, const Table& table, const Inputs& x) {
   return {x, shape.batch, table.entries, table.starts[shape.sites]};
-}
-
-// Calls visit(tap, input, count) for each run of taps that read consecutive sites of `inputs`.
-// No run crosses `split`.
-template <typename Visit>
-INLINE void ForEachRun(const Row& row, Range inputs, int64_t split, Visit visit) {
-  const int32_t* taps = row.taps;
-  const int64_t count = row.count;
-  for (int64_t tap = 0, length; tap < count; tap += length) {
-    const int64_t input = taps[tap];
-    length = 1;
-    if (input < inputs.begin || input >= inputs.end) continue;
-    const int64_t longest = Min(count - tap, (input < split ? split : inputs.end) - input);
-    while (length < longest && taps[tap + length] == input + length) ++length;
-    visit(tap, input, length);
-  }
 }
 
 // A NaN stays.
@@ -165,8 +137,35 @@ void Forward(const Shape& shape, const Table& table, const Inputs& x, const void
   }
 }
 
+// With few features, one site's sum is too short to repay loading and storing dx. Wide windows
+// overlap, so neighbouring sites add up in registers. Their groups do not depend on the range.
+void ThinInputGradient(const Shape& shape, const Table& table, const ReadRanges& read,
+                       const float* w, const float* dy, float* dx) {
+  const Range inputs = read.inputs;
+  const int64_t channels = shape.channels, site_floats = channels * shape.batch;
+  int64_t zeroed = 0;
+  for (int64_t s = read.sites.begin & -kNeighbours; s < read.sites.end; s += kNeighbours) {
+    const Range sites{s, Min(s + kNeighbours, shape.sites)};
+    ForEachStretch(shape, table, sites, w, dy, [&](Range stretch, Span* spans, int count) {
+      const int64_t first = Max(stretch.begin, inputs.begin), end = Min(stretch.end, inputs.end);
+      if (first >= end) return;
+      const int64_t skipped = (first - stretch.begin) * channels * shape.features;
+      for (int i = 0; i < count; ++i) spans[i].a += skipped;
+      Zero(dx + zeroed * site_floats, dx + (end - inputs.begin) * site_floats);
+      zeroed = Max(zeroed, end - inputs.begin);
+      float* to = dx + (first - inputs.begin) * site_floats;
+      Multiply<kRowMajorSpans, true>({spans, count, shape.features, shape.batch, to},
+                                     (end - first) * channels);
+    });
+  }
+  Zero(dx + zeroed * site_floats, dx + (inputs.end - inputs.begin) * site_floats);
+}
+
 void InputGradient(const Shape& shape, const Table& table, const ReadRanges& read, const float* w,
                    const float* dy, float* dx, float* scratch) {
+  if (shape.features <= 16 && shape.batch >= 2 * LANES && table.taps >= 49) {
+    return ThinInputGradient(shape, table, read, w, dy, dx);
+  }
   const Range inputs = read.inputs;
   const int64_t channels = shape.channels;
   const int64_t site_floats = channels * shape.batch;

@@ -130,6 +130,18 @@ INLINE void Tile(const Operands& op, int64_t m, int64_t n) {
     for (int64_t k = op.spans[s].depth; k > 0; --k, a += step, b += columns, stream += M) {
       if (L == kRowMajor) PrefetchAfter<1>(stream);
       if (L == kDepthMajor) __builtin_prefetch(a + kStepsAhead * step, 0, 2);
+      if constexpr (M * V + V >= REGISTERS) {
+        Vector<W> factors[M];
+        UNROLL for (int i = 0; i < M; ++i) factors[i] = a[i * row] - Vector<W>{};
+        UNROLL for (int j = 0; j < V; ++j) {
+          Vector<W> vector = Load<W>(b + at(j));
+#ifdef __AVX__
+          asm("" : "+x"(vector));  // or it would be loaded again for each row
+#endif
+          UNROLL for (int i = 0; i < M; ++i) sums[i][j] += factors[i] * vector;
+        }
+        continue;
+      }
       Vector<W> vectors[V];
       UNROLL for (int j = 0; j < V; ++j) vectors[j] = Load<W>(b + at(j));
       UNROLL for (int i = 0; i < M; ++i) {
@@ -168,6 +180,11 @@ INLINE void Columns(const Operands& op, int64_t m, int64_t n) {
   }
 }
 
+// In vectors. Three rows by four just fit 16 registers, if only one vector is loaded at a time.
+constexpr int Widest(Layout layout, int rows) {
+  return layout != kDepthMajor && rows == 3 ? 4 : Min(4, (REGISTERS - 1) / (rows + 1));
+}
+
 // `blocks` blocks of `height` rows, from row m on.
 template <Layout L, bool Add, int M = 8>
 void Rows(const Operands& operands, int64_t m, int64_t height, int64_t blocks) {
@@ -177,7 +194,7 @@ void Rows(const Operands& operands, int64_t m, int64_t height, int64_t blocks) {
   const Operands op = operands;  // a copy, which no store to c can alias
   if (op.columns <= LANES) {
     for (; blocks > 0; --blocks, m += M) Narrow<L, Add, M, LANES>(op, m);
-  } else if constexpr (constexpr int V = Min(4, (REGISTERS - 1) / (M + 1)); V > 1) {
+  } else if constexpr (constexpr int V = Widest(L, M); V > 1) {
     for (; blocks > 0; --blocks, m += M) Columns<L, Add, M, V>(op, m, 0);
   }
 }
@@ -187,10 +204,9 @@ INLINE void Multiply(const Operands& op, int64_t rows) {
   // The fewer vectors a row has, the more rows it takes to fill the registers.
   const bool single = op.columns <= LANES && !(op.columns & (op.columns - 1));
   const int64_t vectors = single ? 1 : Max(2, Vectors(op.columns));
-  const int64_t tallest = REGISTERS > 16 ? (vectors < 4 ? 8 : 6)
-                                         : (vectors < 2                    ? 8
-                                            : vectors == 2 || vectors == 4 ? 6
-                                                                           : 4);
+  int64_t tallest = vectors < 2 ? 8 : vectors == 2 || vectors == 4 ? 6 : 4;
+  if (L != kDepthMajor && vectors % 4 == 0) tallest = 3;
+  if (REGISTERS > 16) tallest = vectors < 4 ? 8 : 6;
   if (rows <= tallest) return Rows<L, Add>(op, 0, rows, 1);
   // Blocks of nearly one height, so that none is left with a row or two.
   const int64_t blocks = (rows + tallest - 1) / tallest;
