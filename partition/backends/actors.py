@@ -87,12 +87,26 @@ def jax_options() -> dict[str, Any]:
 
 
 def answers(calls: Sequence[Future[Any]], who: str = "a parameter shard") -> list[Any]:
+    if all(call.done() for call in calls):
+        return [call.result() for call in calls]
     # Polls are counted, not the clock, so that a suspended job is not taken for a stuck one.
     for _ in range(round(STALL_SECONDS / POLL_SECONDS)):
         done, waiting = futures.wait(calls, POLL_SECONDS)
         if not waiting or any(call.exception() for call in done):
             return [call.result() for call in calls if call in done]
     raise TrainingError(f"{who} gave no answer in {STALL_SECONDS:g} s")
+
+
+def item_of(call: Future[Any], index: int) -> Future[Any]:
+    item = Future[Any]()
+
+    def done(call: Future[Any]) -> None:
+        if error := call.exception():
+            return item.set_exception(error)
+        return item.set_result(call.result()[index])
+
+    call.add_done_callback(done)
+    return item
 
 
 def ask_all(shards: Sequence[Actor], method: str, *arguments: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Threads:
         return value
 
     def shard(self, part: int, make: Callable[[jax.Device], object]) -> "Threaded":
-        device = own_cpu_devices("shards", self._shape[1])[part]
+        device = own_cpu_devices("shards", self._shape[1], inline=True)[part]
         self._shards.append(Threaded(f"shard {part}", make(device), self._options))
         return self._shards[-1]
 
@@ -77,7 +77,8 @@ class Threaded:
             self._calls.append(future)
             ahead = self._calls[0] if len(self._calls) > _UNDER_WAY else None
             self._mail.put((future, method, arguments))
-            futures.wait([ahead] if ahead else [], _GRACE_SECONDS)
+            if ahead and not ahead.done():
+                futures.wait([ahead], _GRACE_SECONDS)
         return future
 
     def stop(self) -> None:

@@ -52,10 +52,9 @@ class Batches:
         indices = np.arange(at.start, min(at.start + self._size, len(self._examples)))
         if self._seed is not None:  # in ascending order, which files read fastest
             indices = np.sort(self._order(self._seed, at.epoch)[indices])
+        if len(indices) == self.rows(at):
+            return Batch(self._examples[indices[rows]], len(indices), at.step)
         # The padding is real examples, since zeros could make a loss that is not finite.
-        wanted = np.resize(indices, self.rows(at))[rows]
-        distinct, again = np.unique(wanted, return_inverse=True)
-        arrays = self._examples[distinct]
-        if not np.array_equal(distinct, wanted):
-            arrays = {name: array[again] for name, array in arrays.items()}
+        distinct, again = np.unique(np.resize(indices, self._size)[rows], return_inverse=True)
+        arrays = {name: array[again] for name, array in self._examples[distinct].items()}
         return Batch(arrays, len(indices), at.step)

@@ -112,20 +112,29 @@ def part_mesh(parts: int) -> Mesh:
 def independent_meshes(replicas: int, parts: int) -> list[Mesh]:
     """A mesh for each replica, such that no replica's programs wait for another's."""
     rows = list(device_grid(replicas, parts))
-    if parts > 1 and rows[0][0].platform == "cpu":
-        rows[1:] = [own_cpu_devices(f"replica {number}", parts) for number in range(1, replicas)]
+    if rows[0][0].platform == "cpu":
+        threads = max(cores() // replicas, parts)
+        own = (own_cpu_devices(f"replica {n}", parts, threads, parts == 1) for n in range(replicas))
+        rows = [*own]
     return [Mesh(row, (PART,)) for row in rows]
 
 
 @cache
-def own_cpu_devices(owner: str, count: int) -> np.ndarray:
+def own_cpu_devices(owner: str, count: int, threads: int = 0, inline: bool = False) -> np.ndarray:
     """Devices whose programs wait for no other owner's. One CPU client runs a device's programs in
-    turn, and those of several devices one at a time, even on disjoint devices."""
-    widened = os.environ.pop(_POOL, None)  # training queues no programs, and idle threads spin
+    turn, and those of several devices one at a time, even on disjoint devices.
+
+    `inline` ones compute in the caller's thread, which spares a small program two changes of thread.
+    """
+    before = {_POOL: os.environ[_POOL]} if _POOL in os.environ else {}
+    os.environ[_POOL] = str(
+        threads or cores()
+    )  # training queues no programs, and idle threads spin
     try:
-        client: Any = xla_client.make_cpu_client(num_devices=count)
+        client: Any = xla_client.make_cpu_client(asynchronous=not inline, num_devices=count)
     finally:
-        os.environ.update({_POOL: widened} if widened else {})
+        del os.environ[_POOL]
+        os.environ.update(before)
     return np.array(client.devices())
 
 
@@ -185,6 +194,8 @@ def own_parts(mesh: Mesh | AbstractMesh) -> list[int]:
 
 def to_parts(array: jax.Array) -> list[np.ndarray]:
     """The inverse of `from_parts`, for this process's own. From CPU devices, it copies nothing."""
+    if len(array.sharding.device_set) == 1:
+        return [np.asarray(array)]
     if array.is_fully_replicated:
         return [np.asarray(array.addressable_shards[0].data)]
     by_start = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}

@@ -25,7 +25,8 @@ Bounds = dict[str, tuple[float, float]]  # by layer
 class Objective:
     def __init__(self, job: Job, network: Network, all_reduce: str | None = None) -> None:
         self._job, self._drops = job, network.dropout is not None
-        self._structure, self.tables = nnx.graphdef(network), nnx.state(network, Table)
+        self._structure = nnx.graphdef(network)
+        self.tables = nnx.to_pure_dict(nnx.state(network, Table))  # which `jit` takes apart sooner
         self._summing = Summing(all_reduce, job.trainable) if all_reduce else None
         self._mesh, step = program_of(network).mesh, inside(job.plan).step
         slabs = any(x.slabs for x in step.outputs.values())

@@ -1,5 +1,6 @@
 """What a run shows on stderr: a line for each epoch, and on a terminal a bar."""
 
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -7,6 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from partition.storage.runs import OWN_METRICS
+
+_UPDATE_SECONDS = 0.05  # updating the bar takes as long as a tenth of a small step
 
 
 class _Console(Console):
@@ -20,6 +23,7 @@ class Display:
         """A run that is resumed has `ended` some epochs, and is `done` with some examples."""
         self._epochs, self._ended = epochs, ended
         self.saved_step: int | None = None
+        self._unshown, self._due = 0, 0.0
         console = _Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not shown)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -56,19 +60,24 @@ class Display:
             self._bar.console.print(text, soft_wrap=True)
 
     def advance(self, epoch: int, examples: int, loss: float) -> None:
-        speed = self._bar.tasks[0].speed
+        self._unshown += examples
+        if (now := time.monotonic()) < self._due:
+            return
+        speed, self._due = self._bar.tasks[0].speed, now + _UPDATE_SECONDS
         state = f"loss {loss:#.4g}" + (f"  {speed:,.0f} examples/s" if speed else "")
+        examples, self._unshown = self._unshown, 0
         self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)
 
     def take_back(self, examples: int) -> None:
-        self._bar.update(self._task, advance=-examples)
+        self._unshown -= examples
 
     def end_epoch(self, line: dict[str, Any]) -> None:
         self._ended = line["epoch"]
         text = f"{self._name(line['epoch'])}  loss {line['loss']:#.4g}"
         if line["test_accuracy"] is not None:
             text += f"  test accuracy {line['test_accuracy']:.2%}"
-        text += f"  {line['examples_per_second']:,.0f} examples/s"
+        speed = line["examples_per_second"]
+        text += f"  {speed:,.{0 if speed >= 10 else 2}f} examples/s"
         if line.get("staleness"):
             text += f"  staleness {line['staleness']:.1f}"
         if line.get("rejected"):

@@ -21,7 +21,7 @@ from partition.backends.ray.processes import Processes
 from partition.backends.ray.serialization import Shared
 from partition.errors import ClusterError
 from partition.plans import Plan
-from partition.runtime.devices import cpu_mesh, part_mesh
+from partition.runtime.devices import cpu_mesh, own_cpu_devices, part_mesh
 
 _WATCH_SECONDS = 0.5
 _END_SECONDS = 20.0
@@ -113,7 +113,7 @@ def _failure(error: Exception) -> ClusterError:
 
 
 def _on_device(make: Callable[[jax.Device], object]) -> object:
-    return make(jax.devices()[0])
+    return make(own_cpu_devices("shards", 1, inline=True)[0])
 
 
 def _on_mesh(make: Callable[[Mesh], object], parts: int) -> object:

@@ -16,7 +16,11 @@ from partition.errors import TrainingError, UsageError
 _JOIN_SECONDS = 600
 _HEARTBEAT_SECONDS = 60  # longer than the driver's own deadline, which can name the process
 
-HOST_OPTIONS: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": {"beside": 1}}
+HOST_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "concurrency_groups": {"beside": 1},
+    "enable_task_events": False,
+}
 
 
 class Seat(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from partition.backends.actors import Actor, LostError, ShardError, ShardLostError, answers
+from partition.backends.actors import Actor, LostError, ShardError, ShardLostError, answers, item_of
 from partition.data import Batch, Position
 from partition.runtime.devices import spans_processes
 from partition.runtime.network import program_of, share_cores, without_weights
@@ -30,6 +31,7 @@ class ReplicaOptions(NamedTuple):
     n_fetch: float = math.inf
     local_learning_rate: float = 0.0
     overlap: bool = False
+    exchanges: bool = False  # whether a push's answer brings the weights, if they are due
 
 
 class Order(NamedTuple):
@@ -93,6 +95,7 @@ class Replica:
         """What was under way with earlier ones is dropped."""
         self._shards, self._round = [shards[part] for part in self._division.parts], -1
         self._fetching: list[Future[Any]] = []
+        self._coming: list[Future[Any]] = []  # a fetch that went with the last push
         self._pushing: tuple[Receipt, list[Future[Any]]] | None = None
 
     def prepare(self) -> list[Receipt]:
@@ -123,7 +126,9 @@ class Replica:
                 before = running = self._leaves.running
             leaves = self._leaves._replace(running=running)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
-            losses.append((value if math.isfinite(value := float(loss)) else None, batch.real))
+            losses.append(
+                (value if math.isfinite(value := float(np.asarray(loss))) else None, batch.real)
+            )
             if losses[-1][0] is None:
                 continue
             if rate := self._options.local_learning_rate:
@@ -156,15 +161,15 @@ class Replica:
         """Before a batch. A fetch that overlaps is used now if it is there, or else next time."""
         self._end_fetch()
         if self._age >= self._options.n_fetch:
-            self._start_fetch()
+            self._start_fetch(self._coming)
             there = not self._spans and all(call.done() for call in self._fetching)
             if there or not self._options.overlap:
                 self._end_fetch()
         self._age += 1
 
-    def _start_fetch(self, with_frozen: bool = False) -> None:
-        self._fetching = [shard.call("fetch", with_frozen) for shard in self._shards]
-        self._age = 0
+    def _start_fetch(self, calls: Sequence[Future[Any]] = (), with_frozen: bool = False) -> None:
+        self._fetching = [*calls] or [shard.call("fetch", with_frozen) for shard in self._shards]
+        self._age, self._coming = 0, []
 
     def _end_fetch(self) -> None:
         if self._fetching:
@@ -184,13 +189,16 @@ class Replica:
         gradients = [None] * len(self._shards) if gradient is None else divide(gradient)
         count = sum(loss is not None for loss, _ in receipt.losses)
         shares = zip(self._shards, gradients, versions, *map(divide, running), strict=True)
-        pushes = [
+        both = self._options.exchanges and self._age >= self._options.n_fetch
+        calls = [
             shard.call(
-                "push", Push(receipt.round, receipt.task, own, version, before, after, count)
+                "exchange" if both else "push",
+                Push(receipt.round, receipt.task, own, version, before, after, count),
             )
             for shard, own, version, before, after in shares
         ]
-        self._pushing = receipt, pushes
+        self._pushing = receipt, [item_of(call, 0) for call in calls] if both else calls
+        self._coming = [item_of(call, 1) for call in calls if both]
 
     def _settle(self) -> list[Receipt]:
         if self._pushing is None:

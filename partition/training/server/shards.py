@@ -64,6 +64,10 @@ class Shard:
             self._staleness[push.task] = staleness
         return self._staleness[push.task]
 
+    def exchange(self, push: Push) -> tuple[int, Holding]:
+        """A push and the next fetch, where each call costs much."""
+        return self.push(push), self.fetch()
+
     def _take(self, push: Push) -> None:
         raise NotImplementedError
 

@@ -84,9 +84,10 @@ class _Asynchronous:
         self._batches = job.batches(job.plan.batch_size)
         layers = (node.layer for node in inside(job.plan).graph.layers)
         momenta = {str(x.name): x.momentum for x in layers if isinstance(x, BatchNorm)}
-        own = ReplicaOptions(False, options.n_fetch, options.local_learning_rate, options.overlap)
-        bounds, in_place = inside(job.plan).graph.bounds, isinstance(backend, Remote)
-        make_shard = partial(OptimizingShard, job.optimizer, bounds, momenta, in_place)
+        bounds, remote = inside(job.plan).graph.bounds, isinstance(backend, Remote)
+        rate = options.local_learning_rate
+        own = ReplicaOptions(False, options.n_fetch, rate, options.overlap, exchanges=remote)
+        make_shard = partial(OptimizingShard, job.optimizer, bounds, momenta, remote)
         self._server = server = Server(job, backend, make_shard, options.replicas, own)
         self.network = server.network
         bound, self._size, clocks = options.max_staleness, options.n_push, None
