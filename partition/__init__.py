@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from partition.interop import from_flax, from_keras, read_graph, to_flax
     from partition.plans import Hardware, Plan, plan
     from partition.runtime import Network, load, use_cpu_devices
-    from partition.training import ClusterError, Downpour, Sandblaster, Sync, train
+    from partition.training import ClusterError, Downpour, Sandblaster, Sync, ftrl, train
 
 __all__ = [
     "Activation",
@@ -89,6 +89,7 @@ __all__ = [
     "edge_matrix",
     "from_flax",
     "from_keras",
+    "ftrl",
     "load",
     "plan",
     "read_graph",

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from partition.hardware.machine import cores
 from partition.ir.placement import mixes, products
 from partition.kernels.cpu import backend as native
+from partition.planning.cost.memory import untouched_bytes
 from partition.plans import Plan, inside
 from partition.runtime.devices import PART, along, part_mesh
 
@@ -49,9 +50,11 @@ def step_work(plan: Plan) -> Work:
         multiply_adds += passes * node.times * products(node, graph.source(node))
     ends = [*graph.inputs, *map(graph.nodes.__getitem__, graph.output_names)]
     values = (
-        sum(math.prod(x.shape) for x in ends) * plan.batch_size
+        sum(x.sites * x.features for x in ends) * plan.batch_size
     )  # which may be as narrow as a byte
-    moved = _BYTES_A_WEIGHT * plan.model.num_parameters + values
+    places = inside(plan).placements.values()
+    untouched = sum(untouched_bytes(place, plan.batch_size) for place in places) * plan.devices // 4
+    moved = _BYTES_A_WEIGHT * (plan.model.num_parameters - untouched) + values
     return Work(2 * multiply_adds * plan.batch_size, moved)
 
 

@@ -13,7 +13,8 @@ from partition.training.capacity import check_capacity
 from partition.training.server import Threads
 from partition.training.strategies import start
 from partition.training.strategies.sync import Sync
-from partition.verification.probe import probe_job
+from partition.training.touched import with_pulled
+from partition.verification.probe import probe_job, random_ids
 
 _WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 1, 3, 5000
 
@@ -25,7 +26,9 @@ class _OneBatch:
         rng, size = np.random.default_rng(0), plan.batch_size
         self._length = size * _MOST_STEPS
         self._arrays = {
-            x.name: rng.integers(2, size=(size, *x.shape), dtype=np.uint8)
+            x.name: random_ids(x, size)
+            if x.sparse
+            else rng.integers(2, size=(size, *x.shape), dtype=np.uint8)
             for x in inside(plan).graph.inputs
         }
 
@@ -39,7 +42,7 @@ class _OneBatch:
 def time_steps(plan: Plan, seconds: float, kernel: str = "auto") -> tuple[float, str]:
     """The median step of `Sync`, over about that long and after compiling, and the kernel."""
     examples = Examples(_OneBatch(plan), inside(plan).graph, "", None)
-    job = replace(probe_job(plan, kernel), examples=examples)
+    job = with_pulled(replace(probe_job(plan, kernel), examples=examples))
     check_capacity(inside(plan), Sync(), job.optimizer, ())
     trainer, ends = start(Sync(), job, Threads(1, plan.devices)), list[float]()
 

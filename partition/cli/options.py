@@ -14,7 +14,7 @@ ModelName = Annotated[
 ]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a saved network.")]
 Source = Annotated[
-    str, Option(metavar="SOURCE", help="digits, an .npz or .h5 file, or a folder of IDX or .npy.")
+    str, Option(metavar="SOURCE", help="digits, an .npz, .h5 or .svm file, or a folder.")
 ]
 Devices = Annotated[int | None, Option(help="Devices for each replica.  [default: 1]")]
 BatchSize = Annotated[int | None, Option(help="Examples for each replica and step.")]

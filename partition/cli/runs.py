@@ -26,7 +26,7 @@ StoredType = Annotated[str, Option(help="Of the kernels: float32, bfloat16 or in
 
 def predict(
     run: RunPath,
-    data: Annotated[Path, Option(metavar="X.npy", help="The examples.")],
+    data: Annotated[Path, Option(metavar="X.npy", help="The examples, or a LIBSVM file.")],
     out: Annotated[Path, Option(metavar="Y.npy", help="Where to write the outputs.")],
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
     kernel: KernelName = "auto",
@@ -38,10 +38,11 @@ def predict(
     import numpy as np
 
     from partition.data import Examples, open_data, read_array
+    from partition.data.libsvm import SUFFIXES
     from partition.dsl.graph import graph_of
     from partition.formats import writing
 
-    x = read_array(data)
+    x = data if data.suffix.lower() in SUFFIXES else read_array(data)
     check_output("--out", out, (".npy",), {"--data": data})
     if out.suffix.lower() not in ("", ".npy"):
         raise UsageError(f"--out is {out}, but the outputs are in NumPy's format; end it in .npy")
@@ -49,9 +50,11 @@ def predict(
     graph = graph_of(network.plan.model)
     if len(graph.inputs) > 1 or not isinstance(graph.outputs, str):
         raise UsageError(f"{run} has named inputs or outputs; use pt.load(run).predict in Python")
-    Examples(open_data(x, str(data))["train"], graph, str(data), None).check_all()
+    examples = Examples(open_data(x, str(data), _first_id(run))["train"], graph, str(data), None)
+    examples.check_all()
+    y = np.concatenate([*map(network.predict, examples.in_order(network.plan.batch_size))])
     with writing(out) as file:
-        np.save(file, y := network.predict(x))
+        np.save(file, y)
     print(f"wrote outputs of shape {y.shape} to {out}")
 
 
@@ -75,7 +78,7 @@ def evaluate(
 
     network = _load(run, devices, own, dtype=dtype)
     labels = labels_for("evaluate", network.plan.model, "probabilities")
-    sources = open_data(data, "--data")
+    sources = open_data(data, "--data", _first_id(run))
     half = "test" if "test" in sources else "train"
     examples = Examples(sources[half], graph_of(network.plan.model), f"{data} ({half})", labels)
     share = accuracy(network, examples)
@@ -115,6 +118,13 @@ def report(
     if html:
         with writing(html) as file:
             file.write(runs_page(saved).encode())
+
+
+def _first_id(run: Path) -> int | None:
+    from partition.formats import SUMMARY_FILE
+    from partition.storage import read_run
+
+    return (read_run(run).summary or {}).get("first_id") if (run / SUMMARY_FILE).exists() else None
 
 
 def _load(run: Path, devices: int, own: str | None, **options: Any) -> "Network":

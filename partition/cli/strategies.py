@@ -29,9 +29,18 @@ def choose_strategy(name: str, replicas: int, **options: Any) -> Strategy:
 
 
 def optimizer_and_epochs(
-    strategy: Strategy, name: str | None, rate: float | None, usual: dict[str, Any]
+    strategy: Strategy,
+    name: str | None,
+    rate: float | None,
+    usual: dict[str, Any],
+    **penalties: float | None,
 ) -> tuple[optax.GradientTransformation | None, int]:
     """`usual` is what a zoo model trains well with. The epochs are for want of a flag."""
+    given = {flag: value for flag, value in penalties.items() if value is not None}
+    if given and name != "ftrl":
+        raise UsageError(
+            f"--{min(given)} is an option of --optimizer ftrl; add that, or leave it out"
+        )
     if isinstance(strategy, Sandblaster):
         if name is not None or rate is not None:
             flag = "--learning-rate" if name is None else "--optimizer"
@@ -42,4 +51,6 @@ def optimizer_and_epochs(
     own = usual.get("optimizer", "adagrad")
     if name in (None, own) and rate is None:
         rate = usual.get("learning_rate")
-    return named_optimizer(own if name is None else name, rate), usual.get("epochs", _EPOCHS)
+    return named_optimizer(own if name is None else name, rate, **given), usual.get(
+        "epochs", _EPOCHS
+    )

@@ -34,9 +34,12 @@ def train(
     ] = None,
     batch_size: BatchSize = None,
     optimizer: Annotated[
-        str | None, Option(help="adagrad (the default), adam, adamw, momentum, rmsprop or sgd.")
+        str | None,
+        Option(help="adagrad (the default), adam, adamw, ftrl, momentum, rmsprop or sgd."),
     ] = None,
     learning_rate: Annotated[float | None, Option(help="[default: the optimiser's]")] = None,
+    l1: Annotated[float | None, Option(help="ftrl: the L1 penalty.  [default: 0]")] = None,
+    l2: Annotated[float | None, Option(help="ftrl: the L2 penalty.  [default: 0]")] = None,
     loss: Annotated[
         str | None,
         Option(help="cross_entropy (the default), binary_cross_entropy or squared_error."),
@@ -109,7 +112,9 @@ def train(
     saved = saved_choices(found, out if resume else None)
     chosen = choose_plan(found, devices, batch_size, hardware, dtype, saved)
     start(chosen.devices)
-    updates, usual_epochs = optimizer_and_epochs(chosen_strategy, optimizer, learning_rate, usual)
+    updates, usual_epochs = optimizer_and_epochs(
+        chosen_strategy, optimizer, learning_rate, usual, l1=l1, l2=l2
+    )
     if unused := usual.get("unused"):
         print(
             f"only the model is taken from {model}, and not its {' or '.join(unused)}; for more, "

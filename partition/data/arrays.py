@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from partition.data.rows import is_stored, read_rows
+from partition.dsl.inputs import is_sparse
 from partition.errors import MissingError, UsageError
 
 
@@ -47,16 +48,14 @@ class Arrays:
         if self.reopen:
             return self.reopen, ()
         mapped = {name: file for name, array in self.arrays.items() if (file := _mapping(array))}
-        held = {name: np.asarray(x) for name, x in self.arrays.items() if name not in mapped}
+        held = {name: x for name, x in self.arrays.items() if name not in mapped}
+        held = {name: x if is_sparse(x) else np.asarray(x) for name, x in held.items()}
         return _map_again, (held, mapped, self.place)
 
 
 def _array(place: str, given: Any) -> Any:
-    if hasattr(given, "toarray"):
-        raise UsageError(
-            f"{place} is a sparse matrix; give its toarray(), or an object whose data[indices] "
-            "makes those rows dense"
-        )
+    if is_sparse(given):
+        return given.tocsr()
     try:
         return given if is_stored(given) else np.asanyarray(given)
     except ValueError as error:

@@ -1,7 +1,7 @@
 """The order of the examples. It depends on the seed and the epoch alone, whoever asks and when."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Position(NamedTuple):
 class Batch(NamedTuple):
     """The arrays of one step. The rows past the first `real` are padding."""
 
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]
     real: int
     step: int
 

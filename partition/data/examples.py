@@ -9,10 +9,12 @@ from jax.dtypes import canonicalize_dtype
 
 from partition.data.arrays import Arrays
 from partition.data.labels import Labels
+from partition.data.libsvm import Libsvm
 from partition.data.rows import is_stored
 from partition.data.sources import Source
 from partition.dsl.graph import Graph
-from partition.dsl.inputs import conform, for_device
+from partition.dsl.inputs import check_ids, conform, for_device, is_sparse
+from partition.dsl.nodes import USUAL_IDS
 from partition.errors import UsageError
 
 _CHECKED_AT_ONCE = 1 << 22  # values
@@ -25,13 +27,18 @@ class Examples:
     """
 
     def __init__(self, source: Source, graph: Graph, place: str, labels: Labels | None) -> None:
+        self.first_id = None
+        if isinstance(source, Libsvm):
+            source = source.for_model(graph, signs=not labels or labels.kind != "values")
+            self.first_id = source.first_id
         self._source, self._graph, self._place, self._labels = source, graph, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")
         given = source.arrays if isinstance(source, Arrays) else {}
         # So that a message has the user's own shape.
         arrays = given and self._shaped({name: _outline(x) for name, x in given.items()})
-        self._values = sum(array.size for array in self[np.arange(1)].values())  # of an example
+        sizes = (USUAL_IDS if is_sparse(x) else x.size for x in self[np.arange(1)].values())
+        self._values = sum(sizes)  # of an example
         if given and not any(isinstance(x, np.memmap) or is_stored(x) for x in given.values()):
             self.check_all()
         elif labels and arrays and arrays["y"].size == len(self):  # small, unlike the inputs
@@ -58,7 +65,7 @@ class Examples:
             raise UsageError(
                 f"{self._place}[indices] gave a {type(given).__name__}; give a dict of arrays"
             )
-        batch = self._shaped({name: np.asarray(array) for name, array in given.items()})
+        batch = self._shaped({k: x if is_sparse(x) else np.asarray(x) for k, x in given.items()})
         for name, array in batch.items():
             if array.dtype.kind not in "biuf":
                 raise UsageError(
@@ -69,9 +76,13 @@ class Examples:
                     f"{self._place}: {name!r} has shape {array.shape} for {len(indices)} indices; "
                     "give one row for each"
                 )
-            batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
+            if not is_sparse(array):
+                batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
         for node in self._graph.inputs:
             raw = batch[node.name]
+            if node.sparse:
+                self._check_matrix(node.name, raw, indices)
+                continue
             with np.errstate(over="ignore"):
                 x = batch[node.name] = for_device(raw)
             if x.dtype.kind == "f":
@@ -82,6 +93,7 @@ class Examples:
         for name, array in batch.items():  # JAX would wrap them
             if (
                 array.dtype.kind in "iu"
+                and not is_sparse(array)
                 and (kept := canonicalize_dtype(array.dtype)) != array.dtype
             ):
                 fix = f"JAX holds it as {kept}, so leave that array out, or make it smaller"
@@ -115,9 +127,22 @@ class Examples:
                 )
         for node in inputs:
             shaped[node.name] = conform(node, shaped[node.name], f"{self._place}: {node.name!r}")
+        for name, array in shaped.items():
+            if is_sparse(array) and not any(array is shaped[node.name] for node in inputs):
+                raise UsageError(
+                    f"{self._place}: {name!r} is a sparse matrix, and no input; give its toarray()"
+                )
         if self._labels:
             shaped["y"] = self._labels.shaped(shaped["y"], self._place)
         return shaped
+
+    def _check_matrix(self, name: str, x: Any, indices: np.ndarray) -> None:
+        check_ids(x, f"{self._place}: {name!r}", indices)
+        with np.errstate(over="ignore"):
+            good = np.isfinite(x.data.astype(np.float32, copy=False))
+        if not good.all():
+            examples = indices.repeat(np.diff(x.indptr))
+            self._require(good, name, x.data, examples, "replace or drop it")
 
     def _check_labels(self, labels: Labels, y: np.ndarray, indices: np.ndarray) -> None:
         good, fix = labels.good(y)
@@ -134,8 +159,10 @@ class Examples:
             )
 
 
-def _outline(array: Any) -> np.ndarray:
+def _outline(array: Any) -> Any:
     """A stored array is read if it is as small as labels, and otherwise gives only its shape."""
+    if is_sparse(array):
+        return array
     if not is_stored(array) or array.size == array.shape[0]:
         return np.asanyarray(array)
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from partition.dsl.inputs import is_sparse
+
 # Mapped pages count as the process's own until it lets go of them, and schedulers end a job for
 # that. Reading one byte may map the whole huge page around it.
 _KEPT_BYTES, _HUGE_PAGE = 64 << 20, 2 << 20
@@ -15,7 +17,9 @@ def is_stored(array: Any) -> bool:
     return hasattr(array, "chunks") and isinstance(getattr(array, "dtype", None), np.dtype)
 
 
-def read_rows(array: Any, indices: np.ndarray) -> np.ndarray:
+def read_rows(array: Any, indices: np.ndarray) -> Any:
+    if is_sparse(array):
+        return array[indices]
     if is_stored(array) and len(indices):
         # For a list of indices, HDF5 takes up to a hundred times as long as for its runs.
         return np.concatenate([array[start:stop] for start, stop in _runs(indices)])

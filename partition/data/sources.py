@@ -12,6 +12,7 @@ import numpy as np
 from partition.data.arrays import Arrays, require_here
 from partition.data.hdf5 import read_hdf5
 from partition.data.idx import find_idx, read_idx
+from partition.data.libsvm import find_libsvm, open_libsvm
 from partition.data.npy import read_archive, read_array
 from partition.errors import MissingError, UsageError
 from partition.formats import local_path
@@ -40,11 +41,16 @@ def _reopen(path: Path, half: str, length: int) -> Source:
     return source
 
 
-def open_data(data: Any, place: str) -> dict[str, Source]:
-    """The sources in `data`: "train", "test" or both. What has no such division is "train"."""
+def open_data(data: Any, place: str, first_id: int | None = None) -> dict[str, Source]:
+    """The sources in `data`: "train", "test" or both. What has no such division is "train".
+
+    `first_id` is that of the LIBSVM files that the model was trained on.
+    """
     if isinstance(data, str) and data in _BUILT_IN:
         return {**_divide(_BUILT_IN[data](), data)}
     if isinstance(data, str | os.PathLike):
+        if files := find_libsvm(local_path(data)):
+            return {**open_libsvm(files, first_id)}
         halves = _divide(_read(local_path(data)), str(data))
         for half, source in halves.items():
             source.reopen = partial(_reopen, Path(data).absolute(), half, len(source))
@@ -82,7 +88,7 @@ def open_data(data: Any, place: str) -> dict[str, Source]:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    kinds = "an .npz or .h5 file, a folder of IDX or .npy files, or the name 'digits'"
+    kinds = "an .npz, .h5 or .svm file, a folder of IDX, .npy or .svm files, or the name 'digits'"
     if not path.exists():
         raise MissingError(f"the data {str(path)!r} does not exist; give {kinds}")
     if not path.is_dir():

@@ -21,7 +21,7 @@ def build(inputs: list[Input], outputs: list[Value]) -> dict[Value, Node]:
             raise UsageError(f"Model: no output reads Input {x.name!r}; use it, or remove it")
     named = {x.layer.name: x for x in found if isinstance(x, Call) and x.layer.name}
     calls = [x for x in in_order(outputs, named) if isinstance(x, Call)]
-    nodes: dict[Value, Node] = {x: Node(x.name, x.shape) for x in inputs}
+    nodes: dict[Value, Node] = {x: Node(x.name, x.shape, sparse=bool(x.sparse)) for x in inputs}
     earlier = {node.name: node for node in nodes.values()}
     for call, layer in _named(inputs, calls).items():
         nodes[call] = node = _wired(layer, [nodes[x] for x in call.inputs], earlier)
@@ -88,6 +88,11 @@ def _named(inputs: list[Input], calls: list[Call]) -> dict[Call, Layer]:
 
 def _wired(layer: Layer, sources: list[Node], earlier: Mapping[str, Node]) -> LayerNode:
     try:
+        if (ids := next((x for x in sources if x.sparse), None)) and not layer._looks_up:
+            raise UsageError(
+                f"its input {ids.name!r} is sparse, which only Dense can read; put a Dense layer "
+                "first, and scale the matrix itself if need be"
+            )
         wiring = layer._wire_among(earlier, *sources)
     except UsageError as error:
         raise UsageError(f"layer {layer.name!r}: {error}") from error.__cause__

@@ -28,7 +28,10 @@ _LAYERS = {kind(layer): layer for layer in map(vars(layers).__getitem__, layers.
 def describe(model: Model) -> dict[str, Any]:
     graph = model._graph
     description = {
-        "inputs": [{"name": node.name, "shape": node.shape} for node in graph.inputs],
+        "inputs": [
+            {"name": node.name, "shape": node.shape} | ({"sparse": True} if node.sparse else {})
+            for node in graph.inputs
+        ],
         "layers": [
             {
                 "type": kind(type(node.layer)),
@@ -129,7 +132,7 @@ def restore(
 
 
 def _build(description: dict[str, Any], place: str, trained: bool) -> Model:
-    inputs = [Input(entry["shape"], entry["name"]) for entry in description["inputs"]]
+    inputs = [Input(x["shape"], x["name"], sparse="sparse" in x) for x in description["inputs"]]
     replay, known = Replay(inputs), dict[str, Any]()
     for entry in description["layers"]:
         check_name(f"{place}: layer type", entry["type"], _LAYERS)
@@ -177,7 +180,10 @@ def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
 
 
 def _facts(description: dict[str, Any]) -> list[str]:
-    facts = [f"input {x['name']!r} of shape {tuple(x['shape'])}" for x in description["inputs"]]
+    facts = [
+        f"{'sparse ' * ('sparse' in x)}input {x['name']!r} of shape {tuple(x['shape'])}"
+        for x in description["inputs"]
+    ]
     for layer in description["layers"]:
         name = layer["arguments"]["name"]
         facts.append(f"{layer['type']} layer {name!r} on {layer['inputs']}")

@@ -23,6 +23,7 @@ class Graph:
         self.tied = {node.wiring.tied_to for node in self.layers} - {None}
         self.edges = {node.name: node.edges for node in self.layers if node.edges}
         self.bounds = {node.name: node.wiring.bounds for node in self.layers if node.wiring.bounds}
+        self.lookups = {node.name: node.inputs[0] for node in self.layers if node.wiring.looks_up}
         self.learned = _learned(self.layers)
         self.outputs = outputs
         self.output_names = [outputs] if isinstance(outputs, str) else sorted({*outputs.values()})
@@ -201,9 +202,20 @@ def _named_like(old: Model, new: Model) -> Model:
     return new
 
 
-def _replayed(model: Model, names: Sequence[str]) -> tuple[list[Input], dict[str, Value]]:
+def with_dense_inputs(model: Model) -> Model:
+    graph = model._graph
+    inputs, ends = _replayed(model, graph.output_names, dense=True)
+    return Model(inputs, graph.map_outputs(ends.__getitem__))
+
+
+def _replayed(
+    model: Model, names: Sequence[str], dense: bool = False
+) -> tuple[list[Input], dict[str, Value]]:
     """The inputs that some layers need, and those layers' results, to build another model of."""
-    inputs = [Input(node.shape, node.name) for node in model._graph.inputs]
+    inputs = [
+        Input(node.shape, node.name, sparse=node.sparse and not dense)
+        for node in model._graph.inputs
+    ]
     replay = Replay(inputs)
     for node in model._graph.layers:
         replay.call(node.layer, node.inputs)

@@ -49,10 +49,17 @@ def conform(node: Node, array: Any, place: str) -> Any:
 def _checked(node: Node, array: Any, place: str) -> Any:
     if not hasattr(array, "dtype"):
         array = np.asarray(array)
+    if is_sparse(array) and not node.sparse:
+        raise UsageError(
+            f"{place} is a sparse matrix; give its toarray(), or make the model's input "
+            "pt.Input((n,), sparse=True)"
+        )
     if not np.can_cast(array.dtype, np.longdouble):
         raise UsageError(f"{place} has the type {array.dtype}; give real numbers")
     shape = tuple(array.shape)
-    if shape and node.shape in (shape[1:], (*shape[1:], 1)):
+    if node.sparse and shape[1:] == node.shape:
+        return _as_rows(array, place)
+    if shape and node.shape in (shape[1:], (*shape[1:], 1)) and not node.sparse:
         return array
     if shape == node.shape or (*shape, 1) == node.shape:
         fix = "add a batch axis with x[None]"
@@ -62,6 +69,36 @@ def _checked(node: Node, array: Any, place: str) -> Any:
         fix = "reshape the data, or change the model's input shape"
     expected = ", ".join(map(str, node.shape))
     raise UsageError(f"{place} has shape {shape}, but the model takes (batch, {expected}); {fix}")
+
+
+def is_sparse(array: Any) -> bool:
+    return hasattr(array, "tocsr")
+
+
+def _as_rows(array: Any, place: str) -> Any:
+    """In SciPy's CSR format, unless a training step has compacted it."""
+    from scipy import sparse
+
+    if hasattr(array, "ids") or isinstance(array, sparse.csr_array):
+        return array
+    try:
+        return sparse.csr_array(array if is_sparse(array) else np.asarray(array, np.float32))
+    except TypeError as error:
+        raise UsageError(
+            f"{place} is sparse, so it cannot be computed under jit; give a SciPy matrix as it is"
+        ) from error
+
+
+def check_ids(x: Any, place: str, examples: np.ndarray | None = None) -> None:
+    """SciPy checks no id of a matrix that is made from its three arrays."""
+    ids, count = x.indices[: x.nnz], x.shape[1]
+    if len(ids) and not 0 <= ids.min() <= ids.max() < count:
+        entry = ((ids < 0) | (ids >= count)).argmax()
+        row = np.searchsorted(x.indptr, entry, "right") - 1
+        raise UsageError(
+            f"{place} has the id {ids[entry]} in example {row if examples is None else examples[row]}"
+            f"; ids go from 0 to {count - 1}, so drop it, or give the model a wider input"
+        )
 
 
 def check_weights(place: str, graph: Graph, weights: Any) -> Weights:

@@ -12,9 +12,12 @@ from partition.dsl import arguments
 from partition.dsl.arrays import Data
 from partition.dsl.connectivity import Connectivity, Edges, Flat, IndexSet, SameSite, Window
 from partition.dsl.weights import Weight
-from partition.errors import UsageError
+from partition.errors import UsageError, whole_number
 
 Shape = tuple[int, ...]
+
+USUAL_IDS = 64  # that a plan expects in one example of a sparse input
+MOST_IDS = 2_000_000_000
 
 
 class Loop(NamedTuple):
@@ -55,6 +58,8 @@ class Wiring:
     random: bool = False
     # For its backward pass. The last two come with the inputs; "sums" are before activation.
     keeps: Literal["nothing", "result alone", "inputs", "result", "sums"] = "inputs"
+    # Whether it reads a sparse input, and so only some rows of its kernel.
+    looks_up: bool = False
     # Whether it multiplies each row by one matrix, and then perhaps `rectifies`.
     linear: bool = False
     # The graph along which it passes values. Its units of work are that graph's targets.
@@ -95,6 +100,7 @@ class Layer:
 
     # The least and the most inputs, and the same in words.
     _takes: ClassVar[tuple[int, float, str]] = 1, 1, "one (pt.Concat joins several)"
+    _looks_up: ClassVar[bool] = False  # whether it can read a sparse input
 
     def __post_init__(self) -> None:
         self._check()
@@ -160,10 +166,14 @@ def kind(layer: type[Layer]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """A model's input. `shape` is the grid axes and then the features, without the batch axis."""
+    """A model's input. `shape` is the grid axes and then the features, without the batch axis.
+
+    A `sparse` one has the shape `(n,)`, takes SciPy sparse matrices, and is read by `Dense`.
+    """
 
     shape: Shape
     name: str = "x"
+    sparse: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if arguments.name("Input: name", self.name) is None:
@@ -172,6 +182,13 @@ class Input:
         if not shape:
             raise UsageError(f"Input {self.name!r}: shape is (); it needs at least the features")
         object.__setattr__(self, "shape", (shape,) if isinstance(shape, int) else shape)
+        if arguments.flag(f"Input {self.name!r}: sparse", self.sparse):
+            if len(self.shape) > 1:
+                raise UsageError(
+                    f"Input {self.name!r}: shape is {self.shape}, but a sparse input is a vector; "
+                    "give (n,), for ids from 0 to n - 1"
+                )
+            whole_number(f"Input {self.name!r}: the number of ids", self.shape[0], most=MOST_IDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +231,7 @@ class Node:
     """A named value of a built model: a grid of sites, each with a vector of features.
 
     A plain vector, such as a dense layer's output, counts as a line of sites with one feature each.
+    A `sparse` input counts as one site, with a feature for each id that an example usually has.
     """
 
     name: str
@@ -222,6 +240,7 @@ class Node:
     index: IndexSet = field(default_factory=IndexSet)
     batched: bool = True  # False for a value that is the same for all examples
     loop: Loop | None = None  # at each of whose steps it is computed
+    sparse: bool = False
 
     @property
     def times(self) -> int:
@@ -240,7 +259,7 @@ class Node:
 
     @property
     def grid(self) -> Shape:
-        return self.shape[:-1] or self.shape
+        return (1,) if self.sparse else self.shape[:-1] or self.shape
 
     @property
     def sites(self) -> int:
@@ -248,7 +267,7 @@ class Node:
 
     @property
     def features(self) -> int:
-        return math.prod(self.shape) // self.sites
+        return min(USUAL_IDS, *self.shape) if self.sparse else math.prod(self.shape) // self.sites
 
 
 @dataclass(frozen=True)

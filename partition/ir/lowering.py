@@ -187,7 +187,7 @@ def _link(place: Placement, reads: Any, readers: Parts, x: Value) -> Link:
         parts,
         readers,
         held=layout.cover,
-        everywhere=place.split is Split.NONE,
-        in_place=place.in_place and layout.batch_first,
+        everywhere=place.split is Split.NONE or x.node.sparse,
+        in_place=(place.in_place and layout.batch_first) or x.node.sparse,
         apart=place.node.wiring.halo_apart and not isinstance(reads, SameSite),
     )

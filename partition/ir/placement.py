@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 def possible_splits(graph: Graph, node: LayerNode, whole: bool) -> tuple[Split, ...]:
     """Given whether no input lies in parts. The first leaves each site with its owner."""
     wiring = node.wiring
-    if wiring.writes:
+    if wiring.writes or wiring.looks_up:
         return (Split.INPUTS,)
     if isinstance(node.connectivity, Everything):
         return Split.OUTPUTS, Split.INPUTS
@@ -69,7 +69,7 @@ def parts_above(node: LayerNode, earlier: Mapping[str, "Placement"]) -> list[Par
 def products(node: LayerNode, source: Node) -> float:
     """A layer's multiply-adds for one example. Other arithmetic counts one for each value read."""
     if isinstance(node.connectivity, Everything):
-        return math.prod(source.shape) * node.sites
+        return source.sites * source.features * node.sites
     if graph := node.wiring.graph:
         return len(graph.columns) * node.features
     taps = (source if node.wiring.writes else node).sites * node.connectivity.size
@@ -125,7 +125,9 @@ class Placement:
             steps = 1 if wiring.leaves else wiring.loop.steps
             self.work = homes.rows(node.index._replace(steps=steps))
             self.work_sites = len(self.work.owners)
-        if split is Split.INPUTS:
+        if wiring.looks_up:  # a hash of the id deals out the kernel's rows
+            self.work, self.work_sites = Parts(np.arange(self.devices), self.devices), self.devices
+        elif split is Split.INPUTS:
             tied = earlier[wiring.tied_to].parts if wiring.tied_to else None
             self.work = choice.work or tied or parts_above(node, earlier)[0] or self._beneath()
             self.work_sites, self.reads = self.source.sites, (SameSite(),)

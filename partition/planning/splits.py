@@ -44,6 +44,9 @@ class Splitter:
             return [Choice(Split.NONE, parts)]
         if node.wiring.follows:  # its placement takes the choice of that layer
             return [Choice(splits[0], parts)]
+        if node.wiring.looks_up:
+            scatters = (False, True) if self._devices > 1 else (False,)
+            return [Choice(Split.INPUTS, parts, scatter=scatter) for scatter in scatters]
         if isinstance(node.connectivity, Everything):
             return self._dense(node, above[0], parts)
         choice = Choice(splits[0], parts)

@@ -224,6 +224,13 @@ def one_part(mesh: Mesh | AbstractMesh, array: jax.Array, part: int) -> jax.Arra
     return send(array, part)
 
 
+@partial(jax.jit, static_argnums=0)
+def sum_of_parts(mesh: Mesh | AbstractMesh, array: jax.Array) -> jax.Array:
+    """Of one row from each part, on every device."""
+    total = jax.shard_map(mesh=mesh, in_specs=PartitionSpec(PART), out_specs=PartitionSpec())
+    return total(lambda own: lax.psum(own[0], PART))(array)
+
+
 def to_host(array: jax.Array) -> np.ndarray:
     whole = array.is_fully_addressable or array.is_fully_replicated
     return np.asarray(array if whole else multihost_utils.process_allgather(array, tiled=True))

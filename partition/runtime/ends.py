@@ -15,6 +15,7 @@ from partition.ir.layouts import Value
 from partition.ir.slabs import Slabs
 from partition.kernels.operations import transpose
 from partition.runtime.batches import BatchSlice
+from partition.runtime.compacted import Compacted
 from partition.runtime.devices import PART, REPLICA
 from partition.runtime.slabs import from_slabs
 
@@ -73,9 +74,11 @@ class Ends:
         shape = len(order), cover.devices * cover.size, node.features
         return Fed(make(shape, self._fed(value), piece, dtype), total)
 
-    def enter(self, value: Value, x: Array | Fed) -> tuple[Array, PartitionSpec]:
+    def enter(self, value: Value, x: Array | Fed | Compacted) -> tuple[Any, Any]:
         """An input as `shard_map` takes it."""
         layout, batch = value.layout, replace(self.batch(len(x)), parts=value.layout.batch_parts)
+        if isinstance(x, Compacted):
+            return jax.tree.map(self._lay_out_as, x, x.specs(self.mesh)), x.specs(self.mesh)
         if isinstance(x, Fed):
             return x.array, self._fed(value).spec
         if len(batch.order) > len(x):  # copies of real examples: zeros may have no finite gradient
@@ -107,6 +110,9 @@ class Ends:
             y = move(y, self.sharding(None, REPLICA))
         y = self.lay_out(y, self.sharding())[:total] if len(y) > total else y
         return slabs.unpadded(y, 1) if slabs else y
+
+    def _lay_out_as(self, x: Array, spec: PartitionSpec) -> Array:
+        return self.lay_out(x, NamedSharding(self.mesh, spec))
 
     def _fed(self, value: Value) -> NamedSharding:
         return (

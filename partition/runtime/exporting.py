@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from partition.dsl import Model
+from partition.dsl.graph import graph_of, with_dense_inputs
 from partition.errors import UsageError
 from partition.formats import check_exportable, writing
 from partition.kernels.choice import choose_kernel
@@ -34,7 +35,8 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
     check_exportable(4 * model.num_parameters)
 
     def write(get_layer: GetLayer) -> None:
-        plan = partition(model, Settings.checked(model, 1, 1, None, "float32"), None, {})
+        dense = with_dense_inputs(model) if graph_of(model).lookups else model
+        plan = partition(dense, Settings.checked(dense, 1, 1, None, "float32"), None, {})
         content = convert(plan, get_layer)
         with writing(path) as file:
             file.write(content)

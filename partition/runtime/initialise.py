@@ -18,6 +18,7 @@ from partition.ir.placement import Placement, Split
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import take
 from partition.kernels.varying import vary_like
+from partition.runtime.hashed import Hashed
 from partition.runtime.tables import Tables
 from partition.runtime.weights import Rows, WeightLayout, layouts
 
@@ -51,6 +52,8 @@ def initialise(
 
 def _weight(place: Placement, tables: Tables, key: Array, name: str, layout: WeightLayout) -> Array:
     init = place.node.wiring.weights[name].init
+    if isinstance(layout, Hashed):
+        return _hashed(place, tables["work"][0], key, layout)
     if start := place.node.wiring.start:
         whole = jnp.asarray(start.array)
         if not isinstance(layout, Rows):
@@ -159,11 +162,9 @@ def _rows(place: Placement, tables: Tables, key: Array, name: str, layout: Rows)
     return draw
 
 
-def _dense(place: Placement, key: Array) -> Draw:
+def _matrix(place: Placement, key: Array) -> Callable[[Array, Array], Array]:
     """A key for each weight, since a plan may divide the matrix by its rows or by its columns."""
     inputs, outputs = place.node.weights["kernel"]
-    sites, channels = place.source.sites, place.source.features
-    width = channels // place.groups
 
     # The user's initialiser gives the whole matrix, so each device has that for a moment.
     own = place.node.wiring.weights["kernel"].init
@@ -178,6 +179,26 @@ def _dense(place: Placement, key: Array) -> Draw:
 
         pairs = (grid.ravel() for grid in jnp.meshgrid(rows, columns, indexing="ij"))
         return jax.vmap(weight)(*pairs).reshape(len(rows), len(columns)) / math.sqrt(inputs)
+
+    return matrix
+
+
+def _hashed(place: Placement, device: Array, key: Array, layout: Hashed) -> Array:
+    matrix, (rows, features) = _matrix(place, key), layout.leaf_shape
+
+    def body(block: Block, leaf: Array) -> Array:
+        ids = layout.ids(device, block.start + lax.iota(jnp.int32, block.size))
+        drawn = matrix(ids, lax.iota(jnp.int32, features))
+        return block.put(leaf, jnp.where(ids[:, None] < layout.shape[0], drawn, 0))
+
+    empty = vary_like(jnp.zeros(layout.leaf_shape, jnp.float32), device)
+    return for_blocks(rows, _BLOCK_WEIGHTS // features, body, empty)
+
+
+def _dense(place: Placement, key: Array) -> Draw:
+    matrix, (inputs, outputs) = _matrix(place, key), place.node.weights["kernel"]
+    sites, channels = place.source.sites, place.source.features
+    width = channels // place.groups
 
     def draw(_: Block, units: Array) -> Array:
         if place.split is Split.OUTPUTS:

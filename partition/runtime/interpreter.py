@@ -44,6 +44,7 @@ class Interpreter:
     measuring: tuple[str, ...]  # the layers that use the batch's statistics
     updated: tuple[str, ...]  # those whose weights the step will overwrite
     on_cpus: bool
+    pulled: tuple[str, ...]  # those that are given only the touched rows of their kernels
 
     def run(self, step: Step, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], ByLayer]:
         """The outputs, and the new running statistics."""
@@ -172,7 +173,9 @@ class Interpreter:
         kernels = self.layouts[holders["kernel"]] if "kernel" in holders else {}
         holders |= {SCALE: holders["kernel"]} if SCALE in kernels else {}
         own = {name: self.weights[holder][name] for name, holder in holders.items()}
-        if node.name in self.updated and buffers:
+        if wiring.looks_up and node.name not in self.pulled:
+            own["kernel"] = take(own["kernel"], buffers[0].ids)  # type: ignore[union-attr]
+        if node.name in self.updated and buffers and not wiring.looks_up:
             learned = {k: w for k, w in own.items() if k not in wiring.running}
             first, *halo = pieces(buffers[0])
             first, learned = read_before_update(first, learned)

@@ -11,12 +11,21 @@ from flax import nnx
 from flax.errors import TraceContextError
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from partition.dsl.inputs import Weights, check_weights, conform, for_device, name_inputs
+from partition.dsl.inputs import (
+    Weights,
+    check_ids,
+    check_weights,
+    conform,
+    for_device,
+    is_sparse,
+    name_inputs,
+)
 from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike, local_path
 from partition.ir.layouts import WHOLE, Value
 from partition.kernels.choice import choose_kernel
 from partition.plans import Plan, inside
+from partition.runtime.compacted import Compacted, compact
 from partition.runtime.devices import (
     along,
     check_mesh,
@@ -110,7 +119,7 @@ class Network(nnx.Module):
         self.deterministic = self.use_running_average = False  # the names that Flax switches
         self._frozen: tuple[str, ...] = ()  # layers that keep their running statistics in any mode
         self._summing: Summing | None = None
-        self._whole = False
+        self._whole, self._pulled = False, tuple[str, ...]()
         self._feeds = Feeds({})
 
     def set_view(
@@ -128,14 +137,15 @@ class Network(nnx.Module):
 
     def __call__(self, x: Any) -> Any:
         """The outputs for `(batch, *input_shape)`, or for a dict of such arrays by input name."""
-        inputs = name_inputs(self._program.plan.graph, x)
+        inputs = self._named(x)
         running = () if self.use_running_average else self._program.plan.graph.running
         measuring = tuple(name for name in running if name not in self._frozen)
         try:
             key = None if self.deterministic or self.dropout is None else self.dropout()
             # Other processes' pieces could not be read from a result that is not traced.
             whole = spans_processes(self._program.mesh) and not self._is_traced(inputs)
-            mode = Mode(measuring, self._summing, "whole" if whole or self._whole else "sharded")
+            outputs: Any = "whole" if whole or self._whole else "sharded"
+            mode = Mode(measuring, self._summing, outputs, self._pulled)
             return self._program.plan.graph.map_outputs(self._run(inputs, key, mode).__getitem__)
         except TraceContextError as error:
             error.add_note(
@@ -143,6 +153,12 @@ class Network(nnx.Module):
                 "argument of nnx.grad, use nnx.merge(..., copy=True), or call net.eval()."
             )
             raise
+
+    def _named(self, x: Any) -> dict[str, Any]:
+        inputs = name_inputs(self._program.plan.graph, x)
+        for name in filter(lambda name: is_sparse(inputs[name]), inputs):
+            check_ids(inputs[name], f"input {name!r}")
+        return inputs
 
     def _is_traced(self, inputs: dict[str, Any]) -> bool:
         leaves = jax.tree.leaves((_values(self.layers), _values(self.tables), inputs))
@@ -152,6 +168,8 @@ class Network(nnx.Module):
         name, layout = value.node.name, value.layout
         if (fed := self._feeds.instead_of(name, x)) is not None:
             return fed
+        if value.node.sparse:
+            return x if isinstance(x, Compacted) else compact(x, self._program.mesh)
         x = conform(value.node, self._put(x), name)
         if traced or layout == WHOLE or not isinstance(x, np.ndarray) or not len(x):
             return x
@@ -175,8 +193,8 @@ class Network(nnx.Module):
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs in inference mode, as NumPy, in batches (by default of the plan's size)."""
         graph = self._program.plan.graph
-        inputs = name_inputs(graph, x)
-        total = len(next(iter(inputs.values())))
+        inputs = self._named(x)
+        total = next(iter(inputs.values())).shape[0]
         size = whole_number(
             "batch_size", self.plan.batch_size if batch_size is None else batch_size
         )
@@ -321,11 +339,10 @@ def share_cores(network: Network, networks: int) -> None:
     network._program = replace(program, backend=program.backend.shared_by(networks))
 
 
-def start_step(
-    network: Network, frozen: tuple[str, ...], summing: Summing | None, feeds: Feeds, whole: bool
-) -> None:
-    """Puts it in training mode, for one step. With `whole`, it gathers its outputs."""
-    network.train(_frozen=frozen, _summing=summing, _feeds=feeds, _whole=whole)
+def start_step(network: Network, frozen: tuple[str, ...], feeds: Feeds, mode: Mode) -> None:
+    """Puts it in training mode, for one step."""
+    given = {"_summing": mode.summing, "_whole": mode.outputs == "whole", "_pulled": mode.pulled}
+    network.train(_frozen=frozen, _feeds=feeds, **given)
 
 
 def _values(variables: Mapping[str, Any]) -> dict[str, Any]:

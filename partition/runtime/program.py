@@ -43,6 +43,9 @@ class Mode(NamedTuple):
     measuring: tuple[str, ...] = ()  # the layers that use the batch's statistics
     summing: Summing | None = None
     outputs: Literal["sharded", "whole", "padded"] = "sharded"
+    pulled: tuple[
+        str, ...
+    ] = ()  # the layers whose kernels are only the rows that the batch touches
 
 
 class Compiled(NamedTuple):
@@ -207,7 +210,9 @@ class Program:
             }
             weights = self._varying(weights, stacks, tables, own)
             given = weights, tables, batch, key, measuring, summing.layers if summing else ()
-            return Interpreter(self.backend, self.layouts, *given, on_cpus).run(step, own)
+            return Interpreter(self.backend, self.layouts, *given, on_cpus, mode.pulled).run(
+                step, own
+            )
 
         weight_specs = self.specs(weights), stacked(self.specs(stacks))
         outputs, statistics = jax.shard_map(
@@ -248,7 +253,7 @@ class Program:
             if name in self.plan.graph.running.get(layer, ()):
                 return w
             w = stacks[layer][name][0] if name in stacks.get(layer, {}) else w
-            return vary_like(w, tables[layer]["sites"], *inputs.values())
+            return vary_like(w, tables[layer]["sites"], *jax.tree.leaves(inputs))
 
         return {n: {k: varying(n, k, w) for k, w in own.items()} for n, own in weights.items()}
 

@@ -16,6 +16,7 @@ from partition.ir.parts import Parts
 from partition.ir.placement import Placement, Split
 from partition.ir.slabs import Slabs
 from partition.runtime.devices import PART, along, every_part, from_parts, on_every_device, to_parts
+from partition.runtime.hashed import Hashed
 from partition.runtime.slabs import to_slabs
 from partition.runtime.tables import Tables
 
@@ -163,7 +164,7 @@ class Rows:
         return library.moveaxis(apart, 1 + self.grouped, 0)
 
 
-WeightLayout = Shared | Rows
+WeightLayout = Shared | Rows | Hashed
 
 
 def layouts(place: Placement) -> dict[str, WeightLayout]:
@@ -178,6 +179,8 @@ def _layout(place: Placement, name: str) -> WeightLayout:
         return Shared(shape)
     if weight.per == "site":
         return Rows(shape, parts, "sites", weight.shape)
+    if node.wiring.looks_up:
+        return Hashed(shape, place.devices)
     if isinstance(node.connectivity, Everything):
         if place.split is Split.OUTPUTS:
             return Rows(shape, parts, work, (math.prod(place.source.shape),), transposed=True)

@@ -2,8 +2,9 @@
 
 from partition.errors import ClusterError
 from partition.training.loop import train
+from partition.training.optimizer.ftrl import ftrl
 from partition.training.strategies.downpour import Downpour
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
 
-__all__ = ["ClusterError", "Downpour", "Sandblaster", "Sync", "train"]
+__all__ = ["ClusterError", "Downpour", "Sandblaster", "Sync", "ftrl", "train"]

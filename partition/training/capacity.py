@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from partition.errors import UsageError
 from partition.hardware.machine import host_memory
 from partition.hardware.presets import Hardware, platform_of
-from partition.planning.cost.memory import memory
+from partition.planning.cost.memory import memory, untouched_bytes
 from partition.planning.fitting import devices_to_fit
 from partition.planning.partitioning import Partitioning
 from partition.runtime.devices import device_memory
@@ -46,7 +46,9 @@ def check_capacity(
 
     def needed(plan: Partitioning) -> int:
         step = plan.graph, plan.step, plan.batch_size, plan.hardware
-        return sum(memory(*step, slots, frozen, in_step, kernel))
+        places = () if in_step else plan.placements.values()  # a replica pulls only what it reads
+        spared = sum(untouched_bytes(place, plan.batch_size) for place in places) * (1 + in_replica)
+        return sum(memory(*step, slots, frozen, in_step, kernel)) - spared
 
     hardware = plan.hardware
     usable = _granted_share() if platform_of(hardware) == "gpu" else None

@@ -135,7 +135,7 @@ class Epochs:
         with everywhere():
             for layer, variables in run.network.layers.items():
                 parts = (part for v in variables.values() for part in to_parts(v.get_value()))
-                if not all(np.isfinite(part).all() for part in parts):
+                if not all(np.isfinite([x.min(initial=0), x.max(initial=0)]).all() for x in parts):
                     raise self._diverged(f"the weights of layer {layer!r} are not finite")
         if tally.start == len(self._job.examples) and not tally.counted:
             raise self._diverged(f"no gradient of epoch {run.epoch + 1} was finite")

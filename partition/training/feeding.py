@@ -14,8 +14,10 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from partition.data import Batch, Batches, Position
+from partition.dsl.inputs import is_sparse
 from partition.ir.layouts import WHOLE
 from partition.ir.slabs import Slabs
+from partition.runtime.compacted import compact
 from partition.runtime.devices import REPLICA, spans_processes
 from partition.runtime.ends import Fed, Make
 from partition.runtime.network import Feeds
@@ -39,6 +41,7 @@ class Feeder:
         self._slabs += [Slabs(x.node.grid, devices) for x in self._inputs.values()]
         if program.mesh.explicit_axes:  # there a split would show in an array's type
             self._slabs = []
+        self._sparse = bool(program.plan.graph.lookups)
         self._pieces: list[tuple[int, dict[str, np.ndarray]]] = []
 
     def load(self, batches: Batches, position: Position) -> Batch:
@@ -46,10 +49,18 @@ class Feeder:
         total = batches.rows(position)
         own = self._own_rows(total)
         first, last = min(rows.start for rows in own), max(rows.stop for rows in own)
+        if self._sparse:  # all replicas update the rows that any of them touches
+            first, last = 0, total
         batch = batches.read(position, slice(first, last))
         if spans_processes(self._ends.mesh):
             self._pieces = [
-                (x.start, {k: v[x.start - first : x.stop - first] for k, v in batch.arrays.items()})
+                (
+                    x.start,
+                    {
+                        k: _plain(v[x.start - first : x.stop - first])
+                        for k, v in batch.arrays.items()
+                    },
+                )
                 for x in own
             ]
         return self.place(batch, total, first)
@@ -63,7 +74,13 @@ class Feeder:
         self, batch: Batch, total: int, first: int = 0, make: Make = jax.make_array_from_callback
     ) -> Batch:
         """`batch` has the rows from `first` on, of `total`."""
-        arrays = {k: self._place(k, x, total, first, make) for k, x in batch.arrays.items()}
+        mesh, given = self._ends.mesh, batch.arrays
+        matrices = {id(x): x for x in given.values() if is_sparse(x)}  # one may have two names
+        done = {key: compact(x, mesh).placed(mesh, make) for key, x in matrices.items()}
+        arrays = {
+            k: done[id(x)] if id(x) in done else self._place(k, x, total, first, make)
+            for k, x in given.items()
+        }
         return batch._replace(arrays=arrays)
 
     def _place(self, name: str, x: np.ndarray, total: int, first: int, make: Make) -> Any:
@@ -101,6 +118,10 @@ class Feeder:
             return [slice(0, total)]
         indices: Any = self._sharding(total).addressable_devices_indices_map((total,)).values()
         return [slice(*index[0].indices(total)[:2]) for index in indices]
+
+
+def _plain(x: Any) -> np.ndarray:
+    return x.indices if is_sparse(x) else x
 
 
 def abstract(

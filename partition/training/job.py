@@ -60,6 +60,8 @@ class Job:
     weights: Weights = field(default_factory=dict)  # to start from
     frozen: tuple[str, ...] = ()  # the layers that may not change
     kernel: str = "auto"
+    # The layers on sparse inputs of whose kernels a step reads and updates only the touched rows.
+    pulled: tuple[str, ...] = ()
 
     @property
     def trainable(self) -> tuple[str, ...]:

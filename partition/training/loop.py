@@ -37,6 +37,7 @@ from partition.training.server import Backend, Remote, Threads
 from partition.training.strategies import Strategy
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
+from partition.training.touched import with_pulled
 
 
 @repeating_lost_interrupts()
@@ -117,6 +118,7 @@ def train(
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
     facts |= {"backend": backend, "dtype": plan.dtype}
+    facts |= {} if examples.first_id is None else {"first_id": examples.first_id}
 
     with ExitStack() as stack:
         with everywhere():
@@ -125,6 +127,8 @@ def train(
         resumption = Resumption(folder, job)
         if adapters:
             job = replace(job, optimizer=adapters.choose(resumption.state_names()))
+        with everywhere():
+            job = with_pulled(job)
         # An accelerator's usual products are too coarse for a line search.
         exact = isinstance(strategy, Sandblaster)
         with jax.default_matmul_precision("highest") if exact else nullcontext():
@@ -232,7 +236,7 @@ def _open(
     examples = Examples(sources["train"], graph_of(model), "the training data", labels)
     test = sources.get("test")
     if test_data is not None:
-        given = open_data(test_data, "test_data")
+        given = open_data(test_data, "test_data", examples.first_id)
         test = given["test" if "test" in given else "train"]
     if test is None:
         return examples, None

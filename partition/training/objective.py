@@ -15,7 +15,7 @@ from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import along
 from partition.runtime.network import Table, program_of, start_step
-from partition.runtime.program import ByLayer, Summing
+from partition.runtime.program import ByLayer, Mode, Summing
 from partition.training.feeding import unpack
 from partition.training.job import Job, Leaves
 
@@ -45,7 +45,8 @@ class Objective:
             if whole:
                 arrays = jax.lax.with_sharding_constraint(arrays, along(self._mesh, None))
             network = self._network(leaves._replace(trained=trained), tables, batch.step)
-            start_step(network, self._job.frozen, self._summing, feeds, whole)
+            mode = Mode((), self._summing, "whole" if whole else "sharded", self._job.pulled)
+            start_step(network, self._job.frozen, feeds, mode)
             try:
                 losses = self._job.loss(network, dict(arrays))
             except (TypeError, KeyError, AttributeError) as error:

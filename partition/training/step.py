@@ -12,6 +12,7 @@ from partition.runtime.program import ByLayer
 from partition.training.job import Job, Leaves
 from partition.training.objective import Objective, apply_gradient
 from partition.training.optimizer.states import mirrored
+from partition.training.touched import Touched
 
 
 class Step:
@@ -32,10 +33,15 @@ class Step:
 
         def step(weights: ByLayer, state: Any, running: ByLayer, fixed: Any, batch: Batch) -> Any:
             frozen, tables = fixed
-            given = Leaves(weights, running, frozen)
-            loss, gradient, running = objective.gradient(given, tables, batch)
-            bounds = program.plan.graph.bounds
-            return loss, *apply_gradient(optimizer, bounds, weights, state, gradient, real), running
+            graph = program.plan.graph
+            ids = {layer: batch.arrays[graph.lookups[layer]].ids for layer in job.pulled}
+            touched = Touched(program.mesh, ids)
+            some, own_state, frozen = touched.take((weights, state, frozen))
+            loss, gradient, running = objective.gradient(
+                Leaves(some, running, frozen), tables, batch
+            )
+            updated = apply_gradient(optimizer, graph.bounds, some, own_state, gradient, real)
+            return loss, *touched.put(updated, (weights, state)), running
 
         # Left to itself, jit would put the optimiser's whole state on one device.
         abstract = jax.eval_shape(optimizer.init, leaves.trained)

@@ -14,7 +14,8 @@ from partition.runtime import Network
 from partition.runtime.network import program_of
 from partition.training.feeding import Feeder, abstract
 from partition.training.step import Step
-from partition.verification.probe import probe_job
+from partition.training.touched import with_pulled
+from partition.verification.probe import probe_job, random_ids
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\((.*)"
@@ -26,11 +27,14 @@ _SHAPE = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 def trace_step(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> Any:
     """The step of `Sync`, with Adagrad. The mesh's devices need not be there."""
-    job = probe_job(plan)
+    job = with_pulled(probe_job(plan))
     network = nnx.eval_shape(lambda: Network(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel=kernel))
     step, (weights, running, _) = Step(job, network), job.leaves(network)
     size, zero = plan.batch_size, np.float32(0)
-    arrays = {x.name: np.broadcast_to(zero, (size, *x.shape)) for x in inside(plan).graph.inputs}
+    arrays = {
+        x.name: random_ids(x, size) if x.sparse else np.broadcast_to(zero, (size, *x.shape))
+        for x in inside(plan).graph.inputs
+    }
     batch = Feeder(program_of(network)).place(Batch(arrays, size, 0), size, make=abstract)
     return step.run.trace(weights, step.start.eval_shape(weights), running, step.fixed, batch)
 

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from partition.data import Batch, Examples, open_data
+from partition.dsl.nodes import Node
 from partition.plans import Plan, inside
 from partition.runtime import Network
 from partition.training.job import Job
@@ -22,8 +24,18 @@ def probe_job(plan: Plan, kernel: str = "auto") -> Job:
 
 def random_batch(plan: Plan, size: int) -> Batch:
     rng = np.random.default_rng(0)
-    arrays = {x.name: rng.random((size, *x.shape), np.float32) for x in inside(plan).graph.inputs}
+    arrays = {
+        x.name: random_ids(x, size) if x.sparse else rng.random((size, *x.shape), np.float32)
+        for x in inside(plan).graph.inputs
+    }
     return Batch(arrays, size, 0)
+
+
+def random_ids(node: Node, size: int) -> Any:
+    """As many as a plan expects."""
+    ids = np.random.default_rng(0).integers(node.shape[0], size=size * node.features)
+    starts = np.arange(size + 1) * node.features
+    return sparse.csr_array((np.ones(len(ids), np.float32), ids, starts), (size, *node.shape))
 
 
 def _loss(net: Network, batch: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from partition.dsl import arguments, edges
 from partition.dsl.arguments import Nonlinearity
@@ -22,6 +22,8 @@ class _Matrix(Tieable):
     activation: Nonlinearity = None
     kernel_init: Callable[..., Any] | None = None
 
+    _looks_up: ClassVar = True
+
     def __post_init__(self) -> None:
         self._check(
             features=whole_number,
@@ -34,7 +36,8 @@ class _Matrix(Tieable):
         shape = math.prod(x.shape), self.features
         kernel = Weight(shape, per="connection", init=self.kernel_init)
         weights = kernel_and_bias(kernel, (), self.use_bias)
-        return Wiring((self.features,), (Everything(),), weights, keeps=keeps_for(self.activation))
+        keeps = keeps_for(self.activation)
+        return Wiring((self.features,), (Everything(),), weights, keeps=keeps, looks_up=x.sparse)
 
 
 @dataclass(frozen=True)

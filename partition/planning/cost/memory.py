@@ -47,6 +47,14 @@ def weight_bytes(place: Placement, trained: bool = False) -> int:
     return held * FLOAT_BYTES
 
 
+def untouched_bytes(place: Placement, batch: int) -> int:
+    """Of one device's weights: the rows of a kernel that a batch of a sparse input does not read."""
+    if not place.node.wiring.looks_up:
+        return 0
+    rows = max(place.source.shape[0] - batch * place.source.features, 0)
+    return rows * place.node.sites // place.devices * FLOAT_BYTES
+
+
 def input_bytes(step: Step, batch: int) -> int:
     return sum(x.size(batch) for x in step.inputs.values()) * FLOAT_BYTES
 
@@ -69,6 +77,8 @@ def memory(
     costs, chip = costs_on(platform_of(hardware), kernel), CHIPS[platform_of(hardware)]
     size, computes = _Sizes(chip, batch), step.computes
     trained = {n: weight_bytes(op.place, True) * (n not in frozen) for n, op in computes.items()}
+    state = int(slots * sum(trained.values()))
+    trained = {n: max(x - untouched_bytes(computes[n].place, batch), 0) for n, x in trained.items()}
     kept = _held(step, size)
     products = {name: op.product(batch) for name, op in computes.items()}
     spaces = {name: costs.workspace(x) if x else Workspace() for name, x in products.items()}
@@ -89,7 +99,7 @@ def memory(
     return Memory(
         weights=sum(weight_bytes(op.place) for op in computes.values()),
         gradients=gradients,
-        optimizer=int(slots * sum(trained.values())),
+        optimizer=state,
         activations=peak - gradients + input_bytes(step, batch),
         tables=sum(tables.values()) * INDEX_BYTES,
     )

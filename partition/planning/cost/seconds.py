@@ -12,7 +12,7 @@ from partition.ir.moves import Move, Transfer
 from partition.ir.operations import Compute, Operation
 from partition.ir.placement import Split, products
 from partition.kernels.costs import costs_on
-from partition.planning.cost.memory import weight_bytes
+from partition.planning.cost.memory import untouched_bytes, weight_bytes
 from partition.planning.cost.traffic import transfers
 
 
@@ -101,7 +101,8 @@ class Clock:
         weights = passes.weights + _IN_A_LOOP * (node.times - 1)
         weights += runs * passes.packed * isinstance(node.connectivity, Everything)
         examples = result.examples(self._batch)
-        moved = weights * weight_bytes(place) + runs * values * examples * FLOAT_BYTES
+        touched = weight_bytes(place) - untouched_bytes(place, examples)
+        moved = weights * touched + runs * values * examples * FLOAT_BYTES
         return 2 * runs * products(node, place.source) * part * examples, moved
 
     def _transfer(self, transfer: Transfer) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from partition.hardware.presets import Hardware, share_of_a_host, usable_share
 from partition.ir.moves import Transfer
 from partition.ir.placement import Split
 from partition.ir.steps import Step
-from partition.planning.cost.memory import input_bytes, memory, weight_bytes
+from partition.planning.cost.memory import input_bytes, memory, untouched_bytes, weight_bytes
 from partition.planning.cost.seconds import Clock, Seconds, collective_seconds
 from partition.planning.cost.traffic import transfers
 
@@ -51,7 +51,8 @@ class Costs:
 
     def step_seconds(self, replicas: int = 1) -> float:
         """Of replicas in step, which sum each part's gradients."""
-        trained = sum(weight_bytes(op.place, True) for op in self._step.computes.values())
+        places, batch = [op.place for op in self._step.computes.values()], self._batch * replicas
+        trained = sum(weight_bytes(x, True) - untouched_bytes(x, batch) for x in places)
         on_a_host = max(self._hardware.devices_per_host // self._devices, 1)
         summing = collective_seconds(2 * trained, 2, replicas, on_a_host, self._hardware)
         return sum(map(sum, self.seconds(replicas).values())) + sum(summing)

@@ -12,6 +12,7 @@ from partition.dsl.connectivity import Window
 from partition.ir.placement import Split
 from partition.kernels.buffers import Buffer, add_at, joined, take
 from partition.kernels.cuda.schedule import Scheduled, plain
+from partition.kernels.graphs import propagate
 from partition.kernels.operations import (
     dense_product,
     linear_product,
@@ -22,6 +23,7 @@ from partition.kernels.operations import (
 )
 from partition.kernels.ragged import Ragged
 from partition.kernels.varying import vary_alike, zeros
+from partition.runtime.compacted import Compacted
 from partition.runtime.layers.context import LayerContext, compute
 from partition.runtime.narrow import SCALE
 from partition.runtime.tables import Tables
@@ -134,24 +136,32 @@ def _times_kernel(context: LayerContext, sums: str, x: Array) -> Array:
     return y * (take(scale, context.tables["sites"]) if own else scale)[:, None]
 
 
+def _own_sums(context: LayerContext, x: Any) -> Array:
+    """[feature, batch], over the inputs whose rows of the kernel this device has."""
+    if isinstance(x, Compacted):
+        rows, values = context.weights["kernel"][:, :, None], x.values.reshape(-1, 1, 1)
+        return propagate(context.backend, x.own_graph(), rows, values)[:, :, 0].T
+    if (groups := context.place.groups) > 1:
+        by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
+        sites = context.reads["taps"][:, 0]
+        x = take(by_group, jnp.where(sites >= 0, sites * groups + context.groups, -1))
+    elif context.place.work.padded:  # what the padding holds would give its weights a gradient
+        x = jnp.where(context.tables["work"][:, None, None] >= 0, x, 0)
+    return _times_kernel(context, "if,ib->fb", lax.collapse(x, 0, 2))
+
+
 @compute.register(Dense)
 def _dense(layer: Dense | Linear, context: LayerContext, x: Array) -> Array:
     bias, product = context.weights.get("bias"), partial(_times_kernel, context)
     if context.place.split is Split.INPUTS:
-        if (groups := context.place.groups) > 1:
-            by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
-            sites = context.reads["taps"][:, 0]
-            x = take(by_group, jnp.where(sites >= 0, sites * groups + context.groups, -1))
-        elif context.place.work.padded:  # what the padding holds would give its weights a gradient
-            x = jnp.where(context.tables["work"][:, None, None] >= 0, x, 0)
-        sums = product("if,ib->fb", lax.collapse(x, 0, 2))
+        sums = _own_sums(context, x)
         if context.place.result_parts:
             y = context.move(sums)
             return context.activate(
                 layer.activation, (y if bias is None else y + bias[:, None])[:, None]
             )
         if bias is not None:  # each feature's is added once, by its owner
-            spread = jnp.broadcast_to(bias[:, None], (len(bias), x.shape[2]))
+            spread = jnp.broadcast_to(bias[:, None], (len(bias), sums.shape[1]))
             sums = add_at(sums, context.tables["sites"], spread)
         return context.activate(layer.activation, context.move(sums).T)
     inputs = math.prod(context.place.source.shape)

@@ -35,13 +35,22 @@ def mirrored(weights: ByLayer, path: Any, pieces: Sequence[Any]) -> tuple[str, s
     if (weight := weight_of(weights, path)) is None or getattr(path[0], "name", None) == "public":
         return None
     held = [piece.shape for piece in pieces if piece.shape != (0,)] or [(0,)]
-    whole = held[0] if len(held) == 1 else (sum(sum(shape[:1]) for shape in held), *held[0][1:])
+    whole = held[0]
+    if len(held) > 1:  # they lie end to end, along the axis in which they are short
+        axis = next((a for a, n in enumerate(whole) if (n,) != weight.shape[a : a + 1]), 0)
+        whole = (
+            *whole[:axis],
+            sum(sum(shape[axis : axis + 1]) for shape in held),
+            *whole[axis + 1 :],
+        )
     return (path[-2].key, path[-1].key) if whole == weight.shape else None
 
 
-def export_state(network: Network, weights: ByLayer, trees: Sequence[Any]) -> LazyArrays:
+def export_state(
+    network: Network, weights: ByLayer, trees: Sequence[Any], shards: Division | None = None
+) -> LazyArrays:
     """Leaves that mirror one of the `weights` take its public shape."""
-    layouts, division = program_of(network).layouts, Division(program_of(network))
+    layouts, division = program_of(network).layouts, shards or Division(program_of(network))
 
     def array(path: Any, pieces: Sequence[Any]) -> np.ndarray:
         if found := mirrored(weights, path, pieces):
@@ -59,12 +68,16 @@ def export_state(network: Network, weights: ByLayer, trees: Sequence[Any]) -> La
 
 
 def import_state(
-    network: Network, weights: ByLayer, like: Sequence[Any], saved: Mapping[str, np.ndarray]
+    network: Network,
+    weights: ByLayer,
+    like: Sequence[Any],
+    saved: Mapping[str, np.ndarray],
+    shards: Division | None = None,
 ) -> list[Any]:
     """Trees `like` the given ones. A leaf that mirrors a weight is on the network's devices if
     there is one tree, and every other leaf is NumPy."""
     program, leaves = program_of(network), _leaves(like)
-    division = Division(program)
+    division = shards or Division(program)
     names = [jax.tree_util.keystr(path) for path, _ in leaves]
     if any(name.startswith(".public") for name in saved) and len(like) > 1:
         raise UsageError(

@@ -1,57 +1,74 @@
 """The way between a network's leaves and the pieces that the parameter shards keep."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import jax
 import numpy as np
 
 from partition.dsl.inputs import Weights
-from partition.runtime.devices import from_parts, on_every_device, one_part, own_parts, to_parts
+from partition.ir.parts import even_bounds
+from partition.runtime.devices import from_parts, on_every_device, own_parts, sum_of_parts, to_parts
 from partition.runtime.program import ByLayer, Program
+
+_LEAST_SPREAD = 1 << 10  # values
 
 
 class Division:
-    """Which shard keeps what: each has one part's rows, which are equal in size, and each shared
-    weight, from the largest down, goes to the shard that has least.
+    """Which shard keeps what. Each has one part's rows, which are equal in size. With `spread`, each
+    also has a slice of every large shared weight. The other shared weights go, from the largest
+    down, to the shard that has least, and the rest hold an empty array in their place.
 
-    The others hold an empty array in a shared weight's place, so that all have one tree.
     A process deals only with the shards of the `parts` that it holds.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, spread: bool = False) -> None:
         self._mesh, self._count = program.mesh, program.plan.devices
-        self.parts = own_parts(program.mesh)
+        self.parts, count = own_parts(program.mesh), self._count
         self._shapes = {
             (layer, name): layout.shape
             for layer, layouts in program.layouts.items()
             for name, layout in layouts.items()
             if layout.axis is None
         }
-        sizes = {weight: math.prod(shape) for weight, shape in self._shapes.items()}
-        self._homes: dict[tuple[str, str], int] = {}
-        loads = np.zeros(self._count, int)
-        for weight in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            self._homes[weight] = home = int(loads.argmin())
-            loads[home] += sizes[weight]
+        self._slices: dict[tuple[str, str], dict[int, Any]] = {}  # by the shards that have some
+        loads, large = np.zeros(count, int), program.plan.model.num_parameters / count / 16
+        for weight, shape in sorted(self._shapes.items(), key=lambda item: -math.prod(item[1])):
+            size = math.prod(shape)
+            if spread and size >= max(large, _LEAST_SPREAD) and max(shape) >= count:
+                axis = int(np.argmin([math.ceil(n / count) / n for n in shape]))
+                ends = enumerate(pairwise(even_bounds(shape[axis], count)))
+                self._slices[weight] = {i: (*[slice(None)] * axis, slice(*x)) for i, x in ends}
+            else:
+                self._slices[weight] = {(home := int(loads.argmin())): ...}
+                loads[home] += size
 
     def pieces(self, layer: str, name: str, leaf: jax.Array) -> list[np.ndarray]:
         """One for each shard."""
-        parts, home = to_parts(leaf), self._homes.get((layer, name))
-        if home is None:
+        parts, slices = to_parts(leaf), self._slices.get((layer, name))
+        if slices is None:
             return parts
-        return [parts[0] if i == home else np.empty(0, leaf.dtype) for i in self.parts]
+        return [parts[0][slices[i]] if i in slices else np.empty(0, leaf.dtype) for i in self.parts]
 
     def leaf(self, layer: str, name: str, pieces: Sequence[np.ndarray]) -> jax.Array:
         """Puts each piece on its devices, as one array."""
         mesh, held = self._mesh, dict(zip(self.parts, pieces, strict=True))
-        if (home := self._homes.get((layer, name))) is None:
+        if (slices := self._slices.get((layer, name))) is None:
             return from_parts(mesh, pieces[0].shape, held.__getitem__)
+
+        def joined(parts: Iterable[int]) -> np.ndarray:
+            whole = np.zeros(self._shapes[layer, name], pieces[0].dtype)
+            for part in slices.keys() & parts:
+                whole[slices[part]] = held[part]
+            return whole
+
         if len(held) == self._count:
-            return on_every_device(mesh, held[home])
-        shape = self._shapes[layer, name]  # it comes from the process that talks to its shard
-        offers = held[home][None] if home in held else np.zeros((1, *shape), np.float32)
-        return one_part(mesh, from_parts(mesh, offers.shape, lambda _: offers), home)[0]
+            return on_every_device(mesh, joined(held) if len(slices) > 1 else held[min(slices)])
+        # Each piece comes from the process that talks to its shard.
+        shape = 1, *self._shapes[layer, name]
+        return sum_of_parts(mesh, from_parts(mesh, shape, lambda part: joined([part])[None]))
 
     def divide(self, weights: ByLayer) -> list[Weights]:
         shards: list[Weights] = [{layer: {} for layer in weights} for _ in self.parts]

@@ -21,7 +21,8 @@ from partition.training.feeding import Feeder
 from partition.training.job import Job, Leaves
 from partition.training.objective import Objective, within
 from partition.training.server.division import Division
-from partition.training.server.shards import Push
+from partition.training.server.pulling import Pulling, Slots, summed
+from partition.training.server.shards import Push, Rows
 
 
 class ReplicaOptions(NamedTuple):
@@ -31,6 +32,7 @@ class ReplicaOptions(NamedTuple):
     n_fetch: float = math.inf
     local_learning_rate: float = 0.0
     overlap: bool = False
+    spread: bool = False  # whether large shared weights are divided among the shards
     exchanges: bool = False  # whether a push's answer brings the weights, if they are due
 
 
@@ -69,11 +71,13 @@ class Replica:
         program = program_of(network)
         self._feeder, self._bounds = Feeder(program), program.plan.graph.bounds
         objective = Objective(job, network)
-        self._tables, self._division = objective.tables, Division(program)
+        self._tables, self._division = objective.tables, Division(program, options.spread)
+        self._pulling = Pulling(program, job.pulled, self._division)
         self._leaves = job.leaves(network)
         shardings = trained, running, _ = Leaves._make(map(program.shardings, self._leaves))
         # A lone CPU device computes on its shard's arrays as they are.
         self._direct = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+        self._direct &= not program.plan.graph.lookups
         examples = len(job.examples) if options.whole_batch else None
 
         def gradient(leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:
@@ -100,7 +104,7 @@ class Replica:
 
     def prepare(self) -> list[Receipt]:
         """Compiles, so that no task waits for a replica that joins a run under way."""
-        self._gradient.lower(self._leaves, self._tables, self._load(Position())).compile()
+        self._lower(self._load(Position()))
         return []
 
     def work(self, order: Order | None) -> list[Receipt]:
@@ -111,7 +115,7 @@ class Replica:
             self._start_fetch(with_frozen=order.round != self._round)
             self._end_fetch()
             self._round = order.round
-        accrued, versions = None, None
+        accrued, versions, rows = None, None, list[list[Rows]]()
         losses: list[tuple[float | None, int]] = []
         for position in order.batches:
             if order.round <= self._abandoned and not self._spans:
@@ -124,20 +128,22 @@ class Replica:
             if versions is None:
                 versions = self._versions
                 before = running = self._leaves.running
-            leaves = self._leaves._replace(running=running)
+            leaves = self._pulling.filled(self._leaves._replace(running=running), batch, self._pull)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
             losses.append(
                 (value if math.isfinite(value := float(np.asarray(loss))) else None, batch.real)
             )
             if losses[-1][0] is None:
                 continue
+            gradient, touched = self._pulling.detach(gradient, batch)
+            rows.append(touched)
             if rate := self._options.local_learning_rate:
                 stepped = within(self._bounds, _less(leaves.trained, rate, gradient))
                 self._leaves = self._leaves._replace(trained=stepped)
             accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
         receipts = self._settle()
         self._start_push(
-            Receipt(order.round, order.task, losses), accrued, versions, before, running
+            Receipt(order.round, order.task, losses), accrued, rows, versions, before, running
         )
         return receipts if self._options.overlap else self._settle()
 
@@ -150,9 +156,18 @@ class Replica:
             self._batches[position] if self._direct else self._feeder.load(self._batches, position)
         )
 
+    def _lower(self, batch: Batch) -> None:
+        leaves = self._pulling.filled(self._leaves, batch, None)
+        self._gradient.lower(leaves, self._tables, batch).compile()
+
+    def _pull(self, slots: list[Slots]) -> list[Any]:
+        with everywhere():
+            asked = zip(self._shards, slots, strict=True)
+            return _from_shards([shard.call("pull", own) for shard, own in asked])
+
     def _compile(self, batch: Batch) -> None:
         """And then fetches again, since the others may have made any number of updates."""
-        self._gradient.lower(self._leaves, self._tables, batch).compile()
+        self._lower(batch)
         self._compiled = True
         self._start_fetch()
         self._end_fetch()
@@ -181,21 +196,27 @@ class Replica:
             self._versions, self._fetching = list(versions), []
 
     def _start_push(
-        self, receipt: Receipt, gradient: ByLayer | None, versions: Any, *running: ByLayer
+        self,
+        receipt: Receipt,
+        gradient: ByLayer | None,
+        rows: list[list[Rows]],
+        versions: Any,
+        *running: ByLayer,
     ) -> None:
         divide = self._division.divide
         if gradient is not None and self._dtype != "float32":
             gradient = _rounded(gradient, self._dtype)
         gradients = [None] * len(self._shards) if gradient is None else divide(gradient)
         count = sum(loss is not None for loss, _ in receipt.losses)
-        shares = zip(self._shards, gradients, versions, *map(divide, running), strict=True)
+        sums = [summed([own[i] for own in rows], self._dtype) for i in range(len(self._shards))]
+        shares = zip(self._shards, gradients, sums, versions, *map(divide, running), strict=True)
         both = self._options.exchanges and self._age >= self._options.n_fetch
         calls = [
             shard.call(
                 "exchange" if both else "push",
-                Push(receipt.round, receipt.task, own, version, before, after, count),
+                Push(receipt.round, receipt.task, own, version, before, after, count, some),
             )
-            for shard, own, version, before, after in shares
+            for shard, own, some, version, before, after in shares
         ]
         self._pushing = receipt, [item_of(call, 0) for call in calls] if both else calls
         self._coming = [item_of(call, 1) for call in calls if both]

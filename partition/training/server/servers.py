@@ -9,9 +9,9 @@ import jax
 from flax import nnx
 
 from partition.backends.actors import Actor, Backend, LostError, answers, ask_all
-from partition.dsl.inputs import Weights
-from partition.runtime.network import program_of
+from partition.runtime.network import Network, program_of
 from partition.training.job import Job
+from partition.training.optimizer.dependence import Dependence, dependence
 from partition.training.server.division import Division
 from partition.training.server.replicas import Replica, ReplicaOptions
 from partition.training.server.shards import Holding, Shard
@@ -24,13 +24,16 @@ class Server:
         self,
         job: Job,
         backend: Backend,
-        make_shard: Callable[[Holding, Weights, jax.Device], Shard],
+        make_shard: Callable[..., Shard],
         replicas: int,
         options: ReplicaOptions,
     ) -> None:
         self._job, self._backend, self._make_shard = job, backend, make_shard
         self.network = job.network_at(backend.home)
-        self.division = Division(program_of(self.network))
+        options = options._replace(
+            spread=job.plan.devices > 1 and _is_elementwise(job, self.network)
+        )
+        self.division = Division(program_of(self.network), options.spread)
         self.shards = self._new_shards(range(job.plan.devices))
         shared = backend.share(replace(job, weights={}))
         self._make_replica = partial(Replica, shared, options, self.shards, backend.crowd)
@@ -67,7 +70,7 @@ class Server:
 
     def publish(self) -> None:
         """Gives the network the shards' weights."""
-        weights, running, *_ = zip(*self.ask("fetch"), strict=True)
+        weights, running, *_ = zip(*self.ask("whole"), strict=True)
         for pieces in (weights, running):
             nnx.update(self.network, {"layers": self.division.join(pieces)})
 
@@ -81,10 +84,16 @@ class Server:
 
         def shard(part: int) -> Actor:
             own = jax.tree.map(lambda counts: counts[part, None], real)
-            return self._backend.shard(part, partial(self._make_shard, holdings[part], own))
+            make = partial(self._make_shard, holdings[part], own, pulled=self._job.pulled)
+            return self._backend.shard(part, make)
 
         return [*map(shard, parts)]
 
     def _holdings(self) -> list[Holding]:
         groups = map(self.division.divide, self._job.leaves(self.network))
         return [Holding(*own) for own in zip(*groups, strict=True)]
+
+
+def _is_elementwise(job: Job, network: Network) -> bool:
+    weights = jax.eval_shape(lambda same: same, job.leaves(network).trained)
+    return job.optimizer is None or dependence(job.optimizer, weights, weights) is Dependence.NONE

@@ -1,7 +1,7 @@
 """A shard keeps one part's weights in host memory. It knows no other shard, nor its callers."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -11,7 +11,11 @@ import optax
 from jax.sharding import make_single_device_sharding
 
 from partition.dsl.inputs import Weights
+from partition.runtime.compacted import room_for
 from partition.training.objective import Bounds, apply_gradient
+from partition.training.touched import map_kernels
+
+Rows = Mapping[str, tuple[np.ndarray, np.ndarray]]  # by layer: distinct slots, and a row for each
 
 
 class Holding(NamedTuple):
@@ -33,17 +37,49 @@ class Push(NamedTuple):
     before: Weights  # the running statistics, and what its batches made of them
     after: Weights
     batches: int
+    # The gradients of the pulled kernels.
+    rows: Rows = {}  # noqa: RUF012 (nothing changes it)
+
+
+def without_kernels(weights: Any, layers: Collection[str]) -> Any:
+    return weights | {
+        layer: {k: w for k, w in weights[layer].items() if k != "kernel"}
+        for layer in weights.keys() & layers
+    }
+
+
+def with_kernels(weights: Any, kernels: Mapping[str, Any]) -> Any:
+    return weights | {k: weights[k] | {"kernel": kernels[k]} for k in weights.keys() & kernels}
+
+
+def with_room(rows: np.ndarray, room: int) -> np.ndarray:
+    padded = np.zeros((room, *rows.shape[1:]), rows.dtype)
+    padded[: len(rows)] = rows
+    return padded
 
 
 class Shard:
-    """Takes the first push of each task of the open round, so any task may be done again."""
+    """Takes the first push of each task of the open round, so any task may be done again.
 
-    def __init__(self, start: Holding) -> None:
-        self._holding, self._round = start, -1
+    The kernels of the `pulled` layers go to replicas only by rows.
+    """
+
+    def __init__(self, start: Holding, pulled: Collection[str] = ()) -> None:
+        self._holding, self._round, self._pulled = start, -1, pulled
         self._staleness: dict[int, int] = {}  # of the tasks that are in
 
     def fetch(self, with_frozen: bool = False) -> Holding:
-        return self._holding if with_frozen else self._holding._replace(frozen={})
+        weights, running, frozen, version = self._holding
+        frozen = without_kernels(frozen, self._pulled) if with_frozen else {}
+        return Holding(without_kernels(weights, self._pulled), running, frozen, version)
+
+    def pull(self, slots: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        held = self._holding.weights | self._holding.frozen
+        return {layer: held[layer]["kernel"].take(own, 0) for layer, own in slots.items()}
+
+    def whole(self) -> Holding:
+        """All that training changes."""
+        return self._holding._replace(frozen={})
 
     def replace(self, holding: Holding) -> None:
         self._holding = holding._replace(version=self._holding.version)
@@ -78,6 +114,7 @@ class OptimizingShard(Shard):
     `real` marks the rows that are not padding, and `momenta` are those of the running statistics.
     Updates are `in_place` if every fetch is copied before the next call, which saves the time that
     new memory costs. Otherwise a replica may still be computing on the arrays that it fetched.
+    Pulled kernels and their state are NumPy's, and always change in place.
     """
 
     def __init__(
@@ -89,11 +126,13 @@ class OptimizingShard(Shard):
         start: Holding,
         real: Weights,
         device: jax.Device,
+        pulled: Collection[str] = (),
     ) -> None:
-        super().__init__(start)
+        super().__init__(start, pulled)
+        self.replace(start)
         self._put, self._momenta = partial(jax.device_put, device=device), momenta
         self._real = self._put(real)
-        self._state = self._put(jax.jit(optimizer.init)(self._put(start.weights)))
+        self._state = self._own(self._put(jax.jit(optimizer.init)(self._put(start.weights))))
         self._in_place, donated = in_place, (0, 1) if in_place else 1
         self._arrays: Any = None  # of which the holding's weights are views
         apply, here = (
@@ -103,21 +142,42 @@ class OptimizingShard(Shard):
         self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=donated)
 
     def replace(self, holding: Holding) -> None:
-        super().replace(holding)
+        super().replace(holding._replace(weights=self._own(holding.weights)))
         self._arrays = None
+
+    def whole(self) -> Holding:
+        return super().whole()._replace(weights=self._own(self._holding.weights))
 
     def state(self) -> Any:
         return self._state
 
     def restore(self, state: Any) -> None:
-        self._state = jax.tree.map(jax.numpy.copy, self._put(state))  # its own, to be donated
+        self._state = self._own(jax.tree.map(jax.numpy.copy, self._put(state)))  # to be donated
+
+    def _own(self, tree: Any) -> Any:
+        return map_kernels(lambda _, x: np.array(x), self._pulled, tree)
 
     def _take(self, push: Push) -> None:
-        held, weights = self._holding, self._arrays or self._holding.weights
+        held, rows = self._holding, push.rows
+        room = room_for(max((len(slots) for slots, _ in rows.values()), default=0))
+
+        def take(layer: str, x: np.ndarray) -> np.ndarray:
+            return with_room(x.take(rows[layer][0], 0), room)
+
+        def put(layer: str, some: Any, x: np.ndarray) -> np.ndarray:
+            x[rows[layer][0]] = np.asarray(some)[: len(rows[layer][0])]
+            return x
+
+        kernels = {layer: held.weights[layer]["kernel"] for layer in rows}
+        weights = with_kernels(self._arrays or held.weights, kernels)
+        weights, state = map_kernels(take, rows, (weights, self._state))
         if self._in_place:  # JAX writes over no array that NumPy has a view of
-            weights = self._arrays or jax.tree.map(jax.numpy.copy, self._put(weights))
+            weights = weights if self._arrays else jax.tree.map(jax.numpy.copy, self._put(weights))
             self._holding = held = held._replace(weights={})
-        self._arrays, self._state = self._apply(weights, self._state, push.gradient, self._real)
+        gradient = with_kernels(push.gradient, {k: with_room(x[1], room) for k, x in rows.items()})
+        updated = self._apply(weights, state, gradient, self._real)
+        before = with_kernels(weights, kernels), self._state
+        self._arrays, self._state = map_kernels(put, rows, updated, before)
         average = partial(self._average, push.batches)
         running = jax.tree.map_with_path(average, held.running, push.before, push.after)
         weights = jax.tree.map(np.asarray, self._arrays)
@@ -136,8 +196,10 @@ class OptimizingShard(Shard):
 class VectorShard(Shard):
     """Keeps its slice of named vectors. Replicas fetch "weights"; a round sums to "gradient"."""
 
-    def __init__(self, start: Holding, real: Weights, device: jax.Device) -> None:
-        super().__init__(start)
+    def __init__(
+        self, start: Holding, real: Weights, device: jax.Device, pulled: Collection[str] = ()
+    ) -> None:
+        super().__init__(start, pulled)
         self._vectors: dict[str, Weights] = {}
 
     def open(self, round: int) -> None:
@@ -175,4 +237,7 @@ class VectorShard(Shard):
         return self._holding.weights if name == "weights" else self._vectors[name]
 
     def _take(self, push: Push) -> None:
-        jax.tree.map(operator.iadd, self._vectors["gradient"], push.gradient)
+        total = self._vectors["gradient"]
+        jax.tree.map(operator.iadd, without_kernels(total, push.rows), push.gradient)
+        for layer, (slots, rows) in push.rows.items():
+            total[layer]["kernel"][slots] += rows

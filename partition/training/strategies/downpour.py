@@ -123,11 +123,12 @@ class _Asynchronous:
 
     def state(self) -> LazyArrays:
         weights = self._job.leaves(self.network).trained
-        return export_state(self.network, weights, self._server.ask("state"))
+        return export_state(self.network, weights, self._server.ask("state"), self._server.division)
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         weights, like = self._job.leaves(self.network).trained, self._server.ask("state")
-        self._server.give("restore", import_state(self.network, weights, like, state))
+        trees = import_state(self.network, weights, like, state, self._server.division)
+        self._server.give("restore", trees)
 
 
 def _patience(usual: float) -> float:

@@ -164,14 +164,15 @@ class _Coordinator:
             {"history": [known[name][part] for name in names], "scales": scales}
             for part in range(len(self._server.shards))
         ]
-        return export_state(self.network, self._job.leaves(self.network).trained, trees)
+        weights = self._job.leaves(self.network).trained
+        return export_state(self.network, weights, trees, self._server.division)
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         weights = self._job.leaves(self.network).trained
         count = (len(state) - 1) // len(jax.tree.leaves(weights))
         pieces = self._server.division.divide(weights)
         like = [{"history": [own] * count, "scales": np.zeros(2)} for own in pieces]
-        trees = import_state(self.network, weights, like, state)
+        trees = import_state(self.network, weights, like, state, self._server.division)
         gradient, loss = trees[0]["scales"].tolist()
         self._lbfgs.scales = (gradient, loss) if gradient else None
         pairs = [self._lbfgs.new_names() for _ in range(count // 2)]

@@ -1,0 +1,90 @@
+"""Training on only those rows of a kernel that a batch of a sparse input touches.
+
+The touched rows stand in for the kernel: in the network, in its gradient and for the optimiser,
+whose state is cut down alike. Afterwards they are written back.
+"""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
+
+from partition.data import Position
+from partition.dsl.inputs import is_sparse
+from partition.plans import inside
+from partition.runtime import Network
+from partition.runtime.devices import PART, along
+from partition.training.job import Job
+from partition.training.optimizer.dependence import Dependence, dependence
+
+
+def map_kernels(function: Callable[..., Any], layers: Collection[str], *trees: Any) -> Any:
+    """The first tree, with `function(layer, *leaves)` for each leaf that is the kernel of one of
+    the `layers`, or an optimiser's state for it."""
+
+    def visit(path: Any, leaf: Any, *others: Any) -> Any:
+        layer, name = [None, None, *(getattr(entry, "key", None) for entry in path)][-2:]
+        chosen = name == "kernel" and layer in layers and leaf.ndim == 2
+        return function(layer, leaf, *others) if chosen else leaf
+
+    return jax.tree.map_with_path(visit, *trees) if layers else trees[0]
+
+
+class Touched:
+    """Within a step, for kernels that lie on the devices. `ids` are by layer."""
+
+    def __init__(self, mesh: Mesh | AbstractMesh, ids: dict[str, Array]) -> None:
+        spec, self._ids = along(mesh, PART).spec, ids
+        self._on_each = jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec)
+
+    def take(self, tree: Any) -> Any:
+        own = self._on_each(lambda x, ids: x.at[ids].get(mode="fill", fill_value=0))
+        return map_kernels(lambda layer, x: own(x, self._ids[layer]), self._ids, tree)
+
+    def put(self, taken: Any, tree: Any) -> Any:
+        own = self._on_each(lambda x, ids, rows: x.at[ids].set(rows, mode="drop"))
+        return map_kernels(lambda k, rows, x: own(x, self._ids[k], rows), self._ids, taken, tree)
+
+
+def with_pulled(job: Job) -> Job:
+    """Pulls the rows of every layer on a sparse input, unless that would change the result."""
+    if not (lookups := inside(job.plan).graph.lookups):
+        return job
+    mesh = AbstractMesh((job.plan.devices,), (PART,))
+    network = nnx.eval_shape(lambda: Network(job.plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="xla"))
+    reasons = dict.fromkeys(_read_by_loss(job, network, lookups), "the loss reads all of it")
+    if job.optimizer is not None:
+        whole = job.leaves(network).trained
+        few = map_kernels(lambda _, x: x.update(shape=(7, x.shape[1])), lookups, whole)
+        if dependence(job.optimizer, whole, few) is Dependence.LAYOUT:
+            reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser uses its shape")
+        for layer, reason in reasons.items():
+            logging.getLogger("partition").warning(
+                "Every step works through the whole kernel of %r, since %s. With pt.ftrl for "
+                "penalties, a step reads only the rows that its batch touches.",
+                *(layer, reason),
+            )
+    return replace(job, pulled=tuple(layer for layer in lookups if layer not in reasons))
+
+
+def _read_by_loss(job: Job, network: Network, layers: Collection[str]) -> list[str]:
+    """Those whose kernels go into anything but a call of the network."""
+    structure, state = nnx.split(network)
+    arrays = job.batches(job.plan.batch_size)[Position()].arrays
+
+    def loss(kernels: list[Array], state: Any) -> Array:
+        own = nnx.merge(structure, state, copy=True)
+        for layer, kernel in zip(layers, kernels, strict=True):
+            own.layers[layer]["kernel"].set_value(kernel)
+        return job.loss(own, {k: x if is_sparse(x) else jnp.asarray(x) for k, x in arrays.items()})
+
+    traced = jax.make_jaxpr(loss)([network.layers[k]["kernel"].get_value() for k in layers], state)
+    others = (each for each in traced.eqns if each.params.get("name") != "run")
+    read = {id(x) for equation in others for x in equation.invars}
+    return [k for k, x in zip(layers, traced.jaxpr.invars, strict=False) if id(x) in read]
