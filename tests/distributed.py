@@ -98,7 +98,7 @@ class Logged:
         self.driver = os.getpid()
 
     def __len__(self):
-        return len(self.data[0])
+        return len(self.data[1])
 
     def __getitem__(self, indices):
         if os.getpid() != self.driver:

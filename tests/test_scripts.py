@@ -59,6 +59,12 @@ def test_the_pathway_script(tmp_path):
     assert "6 of the 6 planted genes lead" in printed
 
 
+def test_the_wide_script(tmp_path):
+    printed = python(tmp_path, ROOT / "scripts/train_wide.py", "--examples=30000")
+    auc, zeros = re.search(r"AUC (\S+).*; (\S+)% are zero", printed, re.S).groups()
+    assert float(auc) > 0.75 and float(zeros) > 90
+
+
 def test_the_diffusion_script(tmp_path):
     options = "heat.png", "--sites=300", "--epochs=12", "--devices=1"
     assert "300 sites" in python(tmp_path, ROOT / "scripts/train_diffusion.py", *options)

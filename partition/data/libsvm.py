@@ -69,7 +69,8 @@ class Libsvm:
                 labels.append(y)
                 counts[-1] += len(y)
         self._x = sparse.vstack(matrices, "csr") if matrices else None
-        self._y, self._offsets, self._counts = *map(np.concatenate, (labels, offsets)), counts
+        self._y, self._offsets = np.concatenate(labels), np.concatenate(offsets)
+        self._counts = counts
         self._node: Any = None
 
     def __len__(self) -> int:
@@ -129,11 +130,11 @@ class Libsvm:
             raise
         rows = np.arange(len(y)).repeat(np.diff(x.indptr))
         if len(bad := [*rows[~np.isfinite(x.data)], *np.flatnonzero(~np.isfinite(y))]):
-            raise UsageError(f"{places[min(bad)]} has a NaN or an infinity; replace or drop it")
+            raise UsageError(f"{places.of(min(bad))} has a NaN or an infinity; replace or drop it")
         if x.nnz:
             self.has_zero |= bool(x.indices.min() == 0)
             if x.indices[entry := x.indices.argmax()] > self.largest.id:
-                self.largest = _Largest(int(x.indices[entry]), places[rows[entry]])
+                self.largest = _Largest(int(x.indices[entry]), places.of(rows[entry]))
         return x, y
 
 
@@ -142,7 +143,7 @@ class _Places(NamedTuple):
     lines: list[int]
     first: int
 
-    def __getitem__(self, row: Any) -> str:  # type: ignore[override]
+    def of(self, row: Any) -> str:
         return f"{self.file}: example {self.first + row} (line {self.lines[row]})"
 
 
@@ -182,6 +183,6 @@ def _blame(lines: list[bytes], places: _Places) -> None:
         except (ValueError, OverflowError) as error:
             if (high := middle) == low + 1:
                 raise UsageError(
-                    f"{places[low]} cannot be read ({str(error)[:100]}); it begins {lines[low][:60]!r}, "
-                    "and must be `label id:value ...` in UTF-8, with ids that ascend"
+                    f"{places.of(low)} cannot be read ({str(error)[:100]}); it begins "
+                    f"{lines[low][:60]!r}, and must be `label id:value ...`, with ids that ascend"
                 ) from error

@@ -96,8 +96,9 @@ def check_ids(x: Any, place: str, examples: np.ndarray | None = None) -> None:
         entry = ((ids < 0) | (ids >= count)).argmax()
         row = np.searchsorted(x.indptr, entry, "right") - 1
         raise UsageError(
-            f"{place} has the id {ids[entry]} in example {row if examples is None else examples[row]}"
-            f"; ids go from 0 to {count - 1}, so drop it, or give the model a wider input"
+            f"{place} has the id {ids[entry]} in example "
+            f"{row if examples is None else examples[row]}; ids go from 0 to {count - 1}, so drop "
+            "it, or give the model a wider input"
         )
 
 

@@ -19,8 +19,8 @@ class Tieable(Layer):
         holder = self._holder(earlier)
         if wiring.looks_up or holder.wiring.looks_up:
             raise UsageError(
-                f"it is tied to {holder.name!r}, but a layer on a sparse input cannot be tied; give "
-                "each its own kernel, or put both inputs' ids into one matrix"
+                f"it is tied to {holder.name!r}, but a layer on a sparse input cannot be tied; "
+                "give each its own kernel, or put both inputs' ids into one matrix"
             )
         own, source = LayerNode("", wiring.shape, self, (), wiring), earlier[holder.inputs[0]]
         if own.weights != holder.weights:

@@ -124,7 +124,7 @@ def own_cpu_devices(owner: str, count: int, threads: int = 0, inline: bool = Fal
     """Devices whose programs wait for no other owner's. One CPU client runs a device's programs in
     turn, and those of several devices one at a time, even on disjoint devices.
 
-    `inline` ones compute in the caller's thread, which spares a small program two changes of thread.
+    `inline` ones compute in the caller's thread, which spares a program two thread switches.
     """
     before = {_POOL: os.environ[_POOL]} if _POOL in os.environ else {}
     os.environ[_POOL] = str(

@@ -60,7 +60,7 @@ def _to_jax(plan: Partitioning, get_layer: GetLayer) -> bytearray:
     fixed = jax.tree.map(np.asarray, (weights, program.make_tables(traced=False)))
     check_exportable(sum(x.nbytes for x in jax.tree.leaves(fixed)))
 
-    def run(fixed: Any, inputs: dict[str, Array]) -> dict[str, Array]:
+    def run(fixed: Any, inputs: dict[str, Any]) -> dict[str, Array]:
         return program.run(fixed[0], fixed[1], inputs, None, Mode(outputs="whole"))[0]
 
     def predict(x: Any) -> Any:

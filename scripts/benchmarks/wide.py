@@ -4,7 +4,8 @@
 
 An example has 40 ids, drawn evenly, and a batch has 1,024 examples. Each side runs in a process of
 its own, and its quickest epoch after the first counts. Vowpal Wabbit, if it is installed, updates
-after every example, and reads its own cache file. The exit status is 1 if a figure misses its target.
+after every example, and reads its own cache file. The exit status is 1 if a figure misses
+its target.
 """
 
 import io
@@ -20,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-IDS, BATCH, EXAMPLES, EPOCHS = 40, 1024, 200 * 1024, 4
+IDS, BATCH, EXAMPLES, EPOCHS = 40, 1024, 100 * 1024, 6
 
 
 def data(inputs: int) -> tuple[np.ndarray, np.ndarray]:
@@ -36,7 +37,11 @@ def ours(inputs: int) -> float:
     import partition as pt
 
     ids, y = data(inputs)
-    arrays = np.ones(ids.size, np.float32), ids.ravel(), np.arange(0, ids.size + 1, IDS, np.int32)
+    arrays = (
+        np.ones(ids.size, np.float32),
+        ids.ravel(),
+        np.arange(0, ids.size + 1, IDS, dtype=np.int32),
+    )
     x, given = (
         pt.Input((inputs,), sparse=True),
         (sparse.csr_array(arrays, (EXAMPLES, inputs)), y > 0),
@@ -50,6 +55,7 @@ def ours(inputs: int) -> float:
 def pytorch(inputs: int) -> float:
     import torch
 
+    torch.sparse.check_sparse_tensor_invariants.disable()
     ids, y = map(torch.from_numpy, data(inputs))
     bag, bias = torch.nn.EmbeddingBag(inputs, 1, mode="sum", sparse=True), torch.zeros(1)
     optimizer, seconds = torch.optim.Adagrad([bag.weight, bias.requires_grad_()], 0.02), []

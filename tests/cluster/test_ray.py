@@ -13,6 +13,7 @@ import pytest
 import ray
 from cases import assert_close
 from distributed import Logged, X, Y, cluster_of, hosts, train
+from scipy import sparse
 
 import partition as pt
 from partition.backends import actors as limits
@@ -78,6 +79,17 @@ def test_dead_and_stalled_replicas_are_replaced_and_no_batch_is_lost(
     assert (run.summary["failed_replicas"], run.summary["lost_updates"]) == (2, 0)
     assert "replica 0 has died" in caplog.text
     assert "replica 0 gave no sign of life for 8 s" in caplog.text
+
+
+def test_a_sparse_input_outlives_a_replica_and_a_shard(cluster, tmp_path):
+    ids = pt.Input((5000,), sparse=True)
+    model, x = pt.Model(ids, pt.Dense(3)(ids)), sparse.random_array((len(Y), 5000), rng=0).tocsr()
+    faults = {9: "kill replica", 20: "kill shard"}
+    data = Logged(tmp_path / "log", faults, cluster.pid, (x, Y))
+    options = {"epochs": 3, "batch_size": 8, "strategy": IN_TURN}
+    run = pt.train(model, data, backend="ray", **options)
+    same(run, pt.train(model, (x, Y), **options))
+    assert run.summary["failed_replicas"] == 1 and run.summary["lost_updates"] > 0
 
 
 def test_the_others_go_on_while_a_replica_is_replaced(cluster, tmp_path):

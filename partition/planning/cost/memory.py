@@ -48,7 +48,7 @@ def weight_bytes(place: Placement, trained: bool = False) -> int:
 
 
 def untouched_bytes(place: Placement, batch: int) -> int:
-    """Of one device's weights: the rows of a kernel that a batch of a sparse input does not read."""
+    """Of one device's weights: the rows of a kernel that a sparse batch does not read."""
     if not place.node.wiring.looks_up:
         return 0
     rows = max(place.source.shape[0] - batch * place.source.features, 0)

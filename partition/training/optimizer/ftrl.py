@@ -27,7 +27,7 @@ def ftrl(learning_rate: float, *, l1: float = 0, l2: float = 0) -> optax.Gradien
     """
     for name, value in {"learning_rate": learning_rate, "l1": l1, "l2": l2}.items():
         least = 1e-30 * (name == "learning_rate")
-        if not (isinstance(value, numbers.Real) and least <= value < math.inf):  # type: ignore[operator]
+        if not (isinstance(value, numbers.Real) and least <= value < math.inf):
             raise UsageError(
                 f"ftrl: {name} is {value!r}; give a number, {'over 0' if least else '0 or more'}"
             )

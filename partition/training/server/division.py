@@ -17,9 +17,9 @@ _LEAST_SPREAD = 1 << 10  # values
 
 
 class Division:
-    """Which shard keeps what. Each has one part's rows, which are equal in size. With `spread`, each
-    also has a slice of every large shared weight. The other shared weights go, from the largest
-    down, to the shard that has least, and the rest hold an empty array in their place.
+    """Which shard keeps what. Each has one part's rows, which are equal in size. With `spread`,
+    each also has a slice of every large shared weight. The other shared weights go, from the
+    largest down, to the shard that has least, and the rest hold an empty array in their place.
 
     A process deals only with the shards of the `parts` that it holds.
     """
