@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from partition.data.rows import is_stored, read_rows
-from partition.dsl.inputs import is_sparse
+from partition.dsl.inputs import by_rows, is_sparse
 from partition.errors import MissingError, UsageError
 
 
@@ -55,7 +55,7 @@ class Arrays:
 
 def _array(place: str, given: Any) -> Any:
     if is_sparse(given):
-        return given.tocsr()
+        return by_rows(given)
     try:
         return given if is_stored(given) else np.asanyarray(given)
     except ValueError as error:

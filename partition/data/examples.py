@@ -130,7 +130,8 @@ class Examples:
         for name, array in shaped.items():
             if is_sparse(array) and not any(array is shaped[node.name] for node in inputs):
                 raise UsageError(
-                    f"{self._place}: {name!r} is a sparse matrix, and no input; give its toarray()"
+                    f"{self._place}: {name!r} is a sparse matrix, which only the model's own "
+                    "inputs may be; give its toarray(), or make it a pt.Input(..., sparse=True)"
                 )
         if self._labels:
             shaped["y"] = self._labels.shaped(shaped["y"], self._place)

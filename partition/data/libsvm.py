@@ -36,13 +36,13 @@ def find_libsvm(path: Path) -> dict[str, list[Path]]:
 
 
 def open_libsvm(files: Mapping[str, Sequence[Path]], first_id: int | None) -> dict[str, "Libsvm"]:
-    """Ids start at 0 if any file has that id, and otherwise at `first_id`, if that is known."""
+    """All the files share their first id. That is `first_id`, if training has settled it."""
     halves = {half: Libsvm(own) for half, own in files.items()}
-    zero = any(each.has_zero for each in halves.values())
+    zero = next((each.zero for each in halves.values() if each.zero), "")
     largest = max((each.largest for each in halves.values()), key=lambda x: x.id)
     for each in halves.values():
-        each.has_zero, each.largest = zero, largest
-        each.first_id = 0 if zero else first_id
+        each.zero, each.largest = zero, largest
+        each.first_id = first_id
     return halves
 
 
@@ -56,7 +56,7 @@ class Libsvm:
         from scipy import sparse
 
         self._files = [file.absolute() for file in files]
-        self.has_zero, self.largest = False, _Largest(-1, "")
+        self.zero, self.largest = "", _Largest(-1, "")  # where the id 0 is, and the largest id
         self.first_id: Any = None  # until it is known
         kept = sum(file.stat().st_size for file in files) <= _KEPT_SHARE * host_memory()
         matrices, labels, offsets, counts = [], [np.zeros(0)], [np.zeros(0, np.int64)], [0]
@@ -81,25 +81,32 @@ class Libsvm:
         own = copy.copy(self)
         own._node = node = graph.nodes.get("x", graph.inputs[0])
         width = int(np.prod(node.shape))
-        if self.largest.id == width and not self.has_zero:
-            own.first_id = 1
-        if own.first_id is None:
-            own.first_id = 1
-            if self.largest.id < width:
-                logging.getLogger("partition").warning(
-                    "%s has neither the id 0 nor the id %d, so it does not show where its ids "
-                    "start. They are taken to start at 1; if they start at 0, add 0:0 to one line.",
-                    *(self._files[0], width),
-                )
+        own.first_id = self._first_id(width)
         if self.largest.id >= width + own.first_id:
             raise UsageError(
                 f"{self.largest.place} has the id {self.largest.id}, but the model's input has the "
-                f"ids {own.first_id} to {width + own.first_id - 1}; give the model an input of "
-                f"{self.largest.id + 1 - own.first_id} or more"
+                f"ids {own.first_id} to {width + own.first_id - 1}; drop it, or widen the input "
+                f"to {self.largest.id + 1 - own.first_id}"
             )
         if signs and np.isin(self._y, (-1, 1)).all():
             own._y = np.maximum(self._y, 0)
         return own
+
+    def _first_id(self, width: int) -> int:
+        if self.first_id == 1 and self.zero:
+            raise UsageError(
+                f"{self.zero} has the id 0, but the model was trained on ids that start at 1; drop "
+                "it, or number the file as the training data was"
+            )
+        if self.first_id is not None or self.zero:
+            return self.first_id or 0
+        if self.largest.id < width:
+            logging.getLogger("partition").warning(
+                "%s has neither the id 0 nor the id %d, so it does not show where its ids start. "
+                "They are taken to start at 1; if they start at 0, add 0:0 to one line.",
+                *(self._files[0], width),
+            )
+        return 1
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, Any]:
         from scipy import sparse
@@ -132,7 +139,8 @@ class Libsvm:
         if len(bad := [*rows[~np.isfinite(x.data)], *np.flatnonzero(~np.isfinite(y))]):
             raise UsageError(f"{places.of(min(bad))} has a NaN or an infinity; replace or drop it")
         if x.nnz:
-            self.has_zero |= bool(x.indices.min() == 0)
+            if not (self.zero or x.indices.min()):
+                self.zero = places.of(rows[x.indices.argmin()])
             if x.indices[entry := x.indices.argmax()] > self.largest.id:
                 self.largest = _Largest(int(x.indices[entry]), places.of(rows[entry]))
         return x, y
@@ -184,5 +192,6 @@ def _blame(lines: list[bytes], places: _Places) -> None:
             if (high := middle) == low + 1:
                 raise UsageError(
                     f"{places.of(low)} cannot be read ({str(error)[:100]}); it begins "
-                    f"{lines[low][:60]!r}, and must be `label id:value ...`, with ids that ascend"
+                    f"{lines[low][:60]!r}, and must be `label id:value ...`, with ids that ascend "
+                    "and are below 2³¹"
                 ) from error

@@ -14,6 +14,7 @@ from partition.data.hdf5 import read_hdf5
 from partition.data.idx import find_idx, read_idx
 from partition.data.libsvm import find_libsvm, open_libsvm
 from partition.data.npy import read_archive, read_array
+from partition.dsl.inputs import is_sparse
 from partition.errors import MissingError, UsageError
 from partition.formats import local_path
 
@@ -66,7 +67,7 @@ def open_data(data: Any, place: str, first_id: int | None = None) -> dict[str, S
                 "their names"
             )
         x, y = (
-            dict(half) if isinstance(half, Mapping) else {name: half}
+            dict(half) if isinstance(half, Mapping) and not is_sparse(half) else {name: half}
             for name, half in zip("xy", data, strict=True)
         )
         if both := x.keys() & y.keys():

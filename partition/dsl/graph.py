@@ -164,6 +164,8 @@ def sequential(input_shape: Sequence[int], *layers: Layer) -> Model:
             f"sequential starts with {input_shape._place}; put the input's shape first, such as "
             "(28, 28, 1)"
         )
+    if isinstance(input_shape, Input):
+        raise UsageError("sequential starts with a pt.Input; give a shape, or build a pt.Model")
     if not layers:
         raise UsageError("sequential has no layers; give at least one after the input's shape")
     x = Input(input_shape)  # type: ignore[arg-type]

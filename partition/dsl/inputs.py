@@ -18,7 +18,7 @@ def name_inputs(graph: Graph, x: Any) -> dict[str, Any]:
     Other keys are ignored, so that a loss can pass on its whole batch.
     """
     names = [node.name for node in graph.inputs]
-    if not isinstance(x, Mapping):
+    if not isinstance(x, Mapping) or is_sparse(x):
         if len(names) > 1:
             raise UsageError(f"the model has the inputs {names}; give a dict with those keys")
         x = {names[0]: x}
@@ -75,6 +75,13 @@ def is_sparse(array: Any) -> bool:
     return hasattr(array, "tocsr")
 
 
+def by_rows(matrix: Any) -> Any:
+    """In CSR format. Converting adds up repeated entries, which would overflow a small type."""
+    if matrix.format == "coo" and matrix.dtype.kind in "biu":
+        matrix = type(matrix)((matrix.data.astype(np.float32), matrix.coords), matrix.shape)
+    return matrix.tocsr()
+
+
 def _as_rows(array: Any, place: str) -> Any:
     """In SciPy's CSR format, unless a training step has compacted it."""
     from scipy import sparse
@@ -82,7 +89,9 @@ def _as_rows(array: Any, place: str) -> Any:
     if hasattr(array, "ids") or isinstance(array, sparse.csr_array):
         return array
     try:
-        return sparse.csr_array(array if is_sparse(array) else np.asarray(array, np.float32))
+        return sparse.csr_array(
+            by_rows(array) if is_sparse(array) else np.asarray(array, np.float32)
+        )
     except TypeError as error:
         raise UsageError(
             f"{place} is sparse, so it cannot be computed under jit; give a SciPy matrix as it is"

@@ -47,14 +47,7 @@ class Objective:
             network = self._network(leaves._replace(trained=trained), tables, batch.step)
             mode = Mode((), self._summing, "whole" if whole else "sharded", self._job.pulled)
             start_step(network, self._job.frozen, feeds, mode)
-            try:
-                losses = self._job.loss(network, dict(arrays))
-            except (TypeError, KeyError, AttributeError) as error:
-                error.add_note(
-                    "The loss is called as loss(net, batch), with a Network and a dict with the "
-                    f"keys {list(batch.arrays)}. It must call the network itself."
-                )
-                raise
+            losses = call_loss(self._job, network, dict(arrays))
             size = len(next(iter(arrays.values())))
             if jnp.shape(losses) != (size,):
                 raise UsageError(
@@ -79,6 +72,20 @@ class Objective:
             stream = nnx.RngStream(jax.random.fold_in(key, 2**31), tag="dropout")
             states.append({"dropout": nnx.to_pure_dict(nnx.state(stream))})
         return nnx.merge(self._structure, tables, *states, copy=True)
+
+
+def call_loss(job: Job, network: Network, arrays: dict[str, Any]) -> Array:
+    names = list(arrays)
+    try:
+        return job.loss(network, arrays)
+    except (TypeError, KeyError, AttributeError) as error:
+        error.add_note(
+            "The loss is called as loss(net, batch), with a Network and a dict with the "
+            f"keys {names}. It must call the network itself."
+            + " A sparse input can only be passed to the network, as it is."
+            * bool(inside(job.plan).graph.lookups)
+        )
+        raise
 
 
 def _has_fft(jaxpr: Any) -> bool:

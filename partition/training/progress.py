@@ -63,7 +63,8 @@ class Display:
         self._unshown += examples
         if (now := time.monotonic()) < self._due:
             return
-        speed, self._due = self._bar.tasks[0].speed, now + _UPDATE_SECONDS
+        if speed := self._bar.tasks[0].speed:  # which takes a few updates
+            self._due = now + _UPDATE_SECONDS
         state = f"loss {loss:#.4g}" + (f"  {speed:,.0f} examples/s" if speed else "")
         examples, self._unshown = self._unshown, 0
         self._bar.update(self._task, advance=examples, description=self._name(epoch), state=state)

@@ -20,8 +20,11 @@ from partition.dsl.inputs import is_sparse
 from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import PART, along
+from partition.runtime.network import Feeds, start_step
+from partition.runtime.program import Mode
 from partition.training.job import Job
-from partition.training.optimizer.dependence import Dependence, dependence
+from partition.training.objective import call_loss
+from partition.training.optimizer.dependence import Dependence, dependence, reduces_weights
 
 
 def map_kernels(function: Callable[..., Any], layers: Collection[str], *trees: Any) -> Any:
@@ -58,33 +61,54 @@ def with_pulled(job: Job) -> Job:
         return job
     mesh = AbstractMesh((job.plan.devices,), (PART,))
     network = nnx.eval_shape(lambda: Network(job.plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="xla"))
-    reasons = dict.fromkeys(_read_by_loss(job, network, lookups), "the loss reads all of it")
+    reasons = _needed_by_loss(job, network, lookups)
     if job.optimizer is not None:
         whole = job.leaves(network).trained
         few = map_kernels(lambda _, x: x.update(shape=(7, x.shape[1])), lookups, whole)
         if dependence(job.optimizer, whole, few) is Dependence.LAYOUT:
             reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser uses its shape")
+        elif reduces_weights(job.optimizer, whole):
+            reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser takes its norm")
         for layer, reason in reasons.items():
             logging.getLogger("partition").warning(
-                "Every step works through the whole kernel of %r, since %s. With pt.ftrl for "
-                "penalties, a step reads only the rows that its batch touches.",
+                "Every step works through the whole kernel of %r, since %s. For L1 and L2 "
+                "penalties, pt.ftrl needs only the rows that a batch touches.",
                 *(layer, reason),
             )
     return replace(job, pulled=tuple(layer for layer in lookups if layer not in reasons))
 
 
-def _read_by_loss(job: Job, network: Network, layers: Collection[str]) -> list[str]:
-    """Those whose kernels go into anything but a call of the network."""
+class _Watch(Feeds):
+    """Notes the inputs for which the network gets anything but the batch's own array."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        super().__init__({})
+        self._arrays, self.replaced = arrays, set[str]()
+
+    def instead_of(self, name: str, x: Any) -> None:
+        if x is not self._arrays[name]:
+            self.replaced.add(name)
+
+
+def _needed_by_loss(job: Job, network: Network, layers: dict[str, str]) -> dict[str, str]:
+    """Why the batch's own rows will not do, for those of the layers where they will not."""
     structure, state = nnx.split(network)
     arrays = job.batches(job.plan.batch_size)[Position()].arrays
+    watch = _Watch(arrays)
 
     def loss(kernels: list[Array], state: Any) -> Array:
         own = nnx.merge(structure, state, copy=True)
         for layer, kernel in zip(layers, kernels, strict=True):
             own.layers[layer]["kernel"].set_value(kernel)
-        return job.loss(own, {k: x if is_sparse(x) else jnp.asarray(x) for k, x in arrays.items()})
+        start_step(own, job.frozen, watch, Mode())
+        return call_loss(
+            job, own, {k: x if is_sparse(x) else jnp.asarray(x) for k, x in arrays.items()}
+        )
 
     traced = jax.make_jaxpr(loss)([network.layers[k]["kernel"].get_value() for k in layers], state)
     others = (each for each in traced.eqns if each.params.get("name") != "run")
     read = {id(x) for equation in others for x in equation.invars}
-    return [k for k, x in zip(layers, traced.jaxpr.invars, strict=False) if id(x) in read]
+    kernels = zip(layers, traced.jaxpr.invars, strict=False)
+    swapped = (layer for layer, name in layers.items() if name in watch.replaced)
+    reasons = dict.fromkeys(swapped, "the loss gives it another matrix than its own")
+    return reasons | {layer: "the loss reads all of it" for layer, x in kernels if id(x) in read}

@@ -104,7 +104,7 @@ def test_a_users_file_with_its_own_function(partition, tmp_path):
         ("predict run --data x.npy --out fine.py", "would overwrite a file that is no .npy"),
         ("predict run --data x.npy --out y.csv", "end it in .npy"),
         ("predict run --data x.npy --out ./x.npy", "--out and --data are both x.npy"),
-        ("train digits --data fine.py --out run", "of no kind that is read; give an .npz or"),
+        ("train digits --data fine.py --out run", "of no kind that is read; give an .npz, .h5"),
         ("train digits --data digits --out gs://b/run", "gs://b/run is a URL"),
         ("plan gs://b/model.py", "gs://b/model.py is a URL"),
         ("plan digits --html s3://b/a.html", "s3://b/a.html is a URL"),

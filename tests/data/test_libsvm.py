@@ -61,6 +61,9 @@ def test_files_share_their_first_id(tmp_path, either_size, caplog):
         opened(tmp_path, "1 2:7", first)[np.arange(1)]["ids"].indices[0] for first in (0, None)
     ]
     assert alone == [2, 1] and caplog.text.count("taken to start at 1") == 1
+    for first, wrong in enumerate((4, 0)):  # which would shift all other ids
+        with pytest.raises(ValueError, match=rf"example 1 \(line 2\) has the id {wrong}, but"):
+            opened(tmp_path, f"1 2:7\n1 {wrong}:7", first)
 
 
 @pytest.mark.parametrize(

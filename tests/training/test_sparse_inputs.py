@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 import partition as pt
 from partition.backends.threads import Threaded
+from partition.data import open_data
 from partition.runtime.compacted import room_for
 from partition.runtime.hashed import Hashed, locate
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
@@ -51,6 +52,7 @@ RUNS = {
     "downpour, ftrl": (1, {"strategy": IN_TURN, "optimizer": FTRL}),
     "downpour, frozen": (2, {"strategy": IN_TURN, "trainable": ["wide", "deep"]}),
     "downpour, sums": (5, {"strategy": pt.Downpour(1, n_push=3, overlap=False)}),
+    "downpour, local": (2, {"strategy": pt.Downpour(1, local_learning_rate=0.1, overlap=False)}),
     "sandblaster": (2, {"strategy": pt.Sandblaster(2), "batch_size": 2}),
     "sandblaster, alone": (1, {"strategy": pt.Sandblaster(1)}),
     "sandblaster, five": (5, {"strategy": pt.Sandblaster(2)}),
@@ -69,7 +71,14 @@ def penalised(net, batch):
     return optax.softmax_cross_entropy_with_integer_labels(net(batch), batch["y"]) + squares
 
 
+def with_anchors(net, batch):
+    anchors = {"ids": DENSE["ids"][:2]}
+    return (net(batch) ** 2).sum(1) + net(anchors | {"more": DATA["more"][:2]}).sum()
+
+
 WHOLE = {
+    "the loss gives": {"loss": with_anchors},
+    "the optimiser takes": {"optimizer": optax.lamb(0.1), "strategy": IN_TURN, "devices": 1},
     "the loss reads": {"loss": penalised, "strategy": IN_TURN},
     "the optimiser uses": {"optimizer": optax.adafactor(0.1, min_dim_size_to_factor=2)},
 }
@@ -78,7 +87,7 @@ WHOLE = {
 @pytest.mark.slow
 @pytest.mark.parametrize("reason", WHOLE)
 def test_what_needs_the_whole_kernel_gets_it(reason, caplog):
-    assert_close(weights(True, devices=2, **WHOLE[reason]), weights(False, **WHOLE[reason]))
+    assert_close(weights(True, **{"devices": 2} | WHOLE[reason]), weights(False, **WHOLE[reason]))
     assert f"whole kernel of 'wide', since {reason}" in caplog.text
 
 
@@ -222,6 +231,14 @@ def changed(field, value):
 def test_bad_matrices(x, message):
     with pytest.raises(ValueError, match=message):
         pt.train(model(), DATA | {"ids": x}, epochs=1)
+
+
+def test_formats_agree_on_repeated_ids():
+    net = pt.Network(pt.plan(logistic(4), 1, 1), rngs=nnx.Rngs(0))
+    twice = sparse.coo_array((np.uint8([200, 100]), ([0, 0], [1, 1])), (1, 4))
+    for x in (twice, sparse.dok_array([[0, 300, 0, 0]])):
+        assert_close(net.predict(x), 300 * net.get_weights()["w"]["kernel"][1:2])
+        assert open_data((x, [1]), "data")["train"][np.arange(1)]["x"].sum() == 300
 
 
 def test_bad_models():

@@ -49,13 +49,16 @@ void RowNormGradient(const RowNorm& given, const float* dy, float* dx, float* su
     const float *x = norm.x + r * norm.width, *g = dy + r * norm.width;
     const Moments own(norm, x);
     const auto unit = [&](auto lanes, int64_t at) { return (AT(x) - own.mean) * own.inverse; };
-    const auto scaled = [&](auto lanes, int64_t at) { return AT(g) * AT(norm.scale); };
+    // Stored, so that it is rounded once: fused into a subtraction, it would not cancel its mean.
+    float* out = dx + r * norm.width;
+    for (int64_t at = 0; at < norm.width; ++at) out[at] = g[at] * norm.scale[at];
+    const auto scaled = [&](auto lanes, int64_t at) { return AT(out); };
     const float mean = Mean(norm.width, scaled);
     const float along = Mean(norm.width, [&](auto w, int64_t at) { return scaled(w, at) * unit(w, at); });
     ForEachTile<1>(norm.width, [&](auto, auto lanes, int64_t at) {
       constexpr int W = decltype(lanes)::value;
       const Vector<W> u = unit(lanes, at), back = AT(g);
-      Store<W>(dx + r * norm.width + at, (scaled(lanes, at) - mean - u * along) * own.inverse);
+      Store<W>(out + at, (scaled(lanes, at) - mean - u * along) * own.inverse);
       Store<W>(dscale + at, AT(dscale) + back * u);
       Store<W>(dbias + at, AT(dbias) + back);
     });

@@ -46,6 +46,23 @@ def dependence(optimizer: optax.GradientTransformation, public: Any, given: Any)
     return max(_dependences(traced.jaxpr, shapes), default=Dependence.NONE)
 
 
+def reduces_weights(optimizer: optax.GradientTransformation, weights: Any) -> bool:
+    """Whether it may take a norm of anything that depends on the weights, as LAMB does."""
+
+    def reduces(equation: Any) -> bool:
+        inner = (each for jaxpr in _inner(equation) for each in jaxpr.eqns)
+        return equation.primitive.name in ("reduce_sum", "reduce_max") or any(map(reduces, inner))
+
+    jaxpr = trace(optimizer, weights).jaxpr
+    known = {*map(id, jaxpr.invars[len(jaxpr.invars) // 2 :])}
+    for equation in jaxpr.eqns:
+        if not known.isdisjoint(map(id, equation.invars)):
+            if reduces(equation):
+                return True
+            known.update(map(id, equation.outvars))
+    return False
+
+
 def trace(optimizer: optax.GradientTransformation, weights: Any) -> Any:
     def step(gradient: Any, weights: Any) -> Any:
         return optimizer.update(gradient, optimizer.init(weights), weights)

@@ -138,7 +138,7 @@ class Replica:
             gradient, touched = self._pulling.detach(gradient, batch)
             rows.append(touched)
             if rate := self._options.local_learning_rate:
-                stepped = within(self._bounds, _less(leaves.trained, rate, gradient))
+                stepped = within(self._bounds, _less(self._leaves.trained, rate, gradient))
                 self._leaves = self._leaves._replace(trained=stepped)
             accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
         receipts = self._settle()

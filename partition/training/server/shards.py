@@ -42,6 +42,8 @@ class Push(NamedTuple):
 
 
 def without_kernels(weights: Any, layers: Collection[str]) -> Any:
+    if not layers:
+        return weights
     return weights | {
         layer: {k: w for k, w in weights[layer].items() if k != "kernel"}
         for layer in weights.keys() & layers
