@@ -9,12 +9,13 @@ PIP_BESIDE = $(BIN)/pip install --quiet --no-deps --no-cache-dir --upgrade
 SIDE_BUILD = $(PIP_BESIDE) --no-build-isolation --target build/$@ .
 SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libpartition_cpu.so
 
-QUICK_TESTS = accelerators/test_lowering.py cli/test_commands.py cluster/test_processes.py data \
+QUICK_TESTS = accelerators/test_lowering.py cli/test_commands.py data \
 	interop kernels/test_choice.py runtime/test_communication.py runtime/test_network.py storage \
-	training/test_loop.py training/test_step.py
+	training/test_loop.py training/test_step.py training/test_sparse_inputs.py \
+	runtime/test_export.py runtime/test_narrow.py
 
-.PHONY: install demo test test-slow test-all browser lint sanitize clang cross no-compiler installs \
-	newest compile-cuda compile-tpu gpu benchmark
+.PHONY: install demo test test-slow test-sweep test-all browser lint sanitize clang cross no-compiler \
+	installs newest compile-cuda compile-tpu gpu benchmark
 
 install: $(READY)
 
@@ -33,17 +34,22 @@ test: $(READY)
 
 # The second tier: Ray, gloo, kills, the scripts, more seeds, and XLA's usual optimisations.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 -m 'slow and not optimised'
-	XLA_FLAGS= $(BIN)/pytest -q -n 2 -m optimised
+	$(BIN)/pytest -q -n 2 -m 'slow and not (optimised or sweep)'
+	XLA_FLAGS= $(BIN)/pytest -q -n 2 -m 'optimised and not sweep'
 
-test-all: test test-slow
+# Further seeds and device counts of tests that the two tiers have.
+test-sweep: $(READY)
+	$(BIN)/pytest -q -n 2 -m sweep
+
+test-all: test test-slow test-sweep
 
 # A few minutes of the tests on the newest JAX, which needs Python 3.12+.
 newest:
 	rm -rf .venv-newest
 	$(MAKE) install VENV=.venv-newest PYTHON=$(NEW_PYTHON)
 	.venv-newest/bin/python -c 'import jax; assert jax.__version_info__ >= (0, 12), jax.__version__'
-	.venv-newest/bin/pytest -q -n 2 -m '' $(addprefix tests/,$(QUICK_TESTS))
+	.venv-newest/bin/pytest -q -n 2 $(addprefix tests/,$(QUICK_TESTS))
+	.venv-newest/bin/pytest -q -m slow tests/cluster/test_processes.py
 
 # The plan's page, in Chromium, which must be installed with its driver.
 browser: $(READY)

@@ -14,9 +14,14 @@ from partition.runtime.network import program_of, with_weights
 KERNELS = ["xla", *(f"native-{build}" for build in native.builds())]
 
 
-def tiered(values, quick):
-    """Parameters, of which only the `quick` ones are in the first tier of tests."""
-    return [pytest.param(x, marks=[pytest.mark.slow] * (x not in quick)) for x in values]
+def tiered(values, quick, slow=None):
+    """Parameters, of which the `quick` ones are in the first tier of tests, and the others in the
+    second. If `slow` names those, the rest are only further seeds, for `make test-sweep`."""
+
+    def marks(x):
+        return [pytest.mark.slow, *[pytest.mark.sweep] * (slow is not None and x not in slow)]
+
+    return [pytest.param(x, marks=marks(x) * (x not in quick)) for x in values]
 
 
 def pick(rng, *options):

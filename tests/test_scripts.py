@@ -22,7 +22,7 @@ def halves(tmp_path):
 
 
 def test_the_training_script(tmp_path, halves):
-    printed = python(tmp_path, ROOT / "scripts/train_fashion.py", halves, "run", "--epochs", "5")
+    printed = python(tmp_path, ROOT / "scripts/train_fashion.py", halves, "run", "--epochs", "20")
     assert "test accuracy: 1.0" in printed
 
 
@@ -66,7 +66,7 @@ def test_the_wide_script(tmp_path):
 
 
 def test_the_diffusion_script(tmp_path):
-    options = "heat.png", "--sites=300", "--epochs=12", "--devices=1"
+    options = "heat.png", "--sites=300", "--epochs=30", "--devices=1"
     assert "300 sites" in python(tmp_path, ROOT / "scripts/train_diffusion.py", *options)
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
 

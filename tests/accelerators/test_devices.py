@@ -21,6 +21,7 @@ pytestmark = [
 ]
 
 COUNTS = sorted({1, min(jax.device_count(), 4)})
+COUNTS = tiered(COUNTS, COUNTS[-1:], [])
 LAYERS = [
     pt.Local(4, 3, activation="tanh", name="a"),
     pt.AvgPool(2, name="p"),

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from cases import tiered
 from graph_nets import RandomGraphNet
 from graphs import every_kind, with_splits
 from jax.sharding import AbstractMesh
@@ -37,7 +38,7 @@ def test_the_models_hold_every_kind_of_layer():
     assert {type(s.layer) for i in range(SHARES + 1) for s in models(i).steps} == {*kinds, pt.Scan}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", tiered(["float32", "bfloat16"], ["bfloat16"]))
 @pytest.mark.parametrize("share", range(SHARES + 1))
 def test_a_step_lowers_with_halos_and_float32_sums(share, dtype):
     plan = models(share).plan(4, batch=8, pinned=0.3)

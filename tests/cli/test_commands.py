@@ -146,6 +146,7 @@ def test_a_mistake_gives_one_message(partition, tmp_path, line, message):
     ("strategy", "number"),
     [(DOWNPOUR, signal.SIGINT), (["--devices", "2"], signal.SIGINT), (DOWNPOUR, signal.SIGTERM)],
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path, partition, strategy, number):
     arguments = ["train", "digits", "--data", "digits", "--out", tmp_path, "--epochs", "99999"]
     arguments += ["--resume", "--checkpoint-every", "9999999"]
@@ -354,6 +355,7 @@ def test_verify_does_not_pass_one_device_against_itself(partition, monkeypatch):
     assert re.search(r"outputs +FAILED", partition("verify digits --batch-size 7")[1])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_the_reader_of_its_output_has_gone(tmp_path):
     command = [*COMMAND, "train", "digits", "--data", "digits", "--out", tmp_path, "--epochs", "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -373,6 +375,7 @@ import partition.__main__
     assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
 
 
+@pytest.mark.slow
 def test_a_kernel_is_chosen_by_its_flag(partition, demo, monkeypatch):
     line = "train digits --data digits --out run --epochs 1 --strategy downpour --kernel xla"
     np.save("x.npy", np.zeros((1, 8, 8)))

@@ -83,7 +83,7 @@ def test_dead_and_stalled_replicas_are_replaced_and_no_batch_is_lost(
 
 def test_a_sparse_input_outlives_a_replica_and_a_shard(cluster, tmp_path):
     ids = pt.Input((5000,), sparse=True)
-    model, x = pt.Model(ids, pt.Dense(3)(ids)), sparse.random_array((len(Y), 5000), rng=0).tocsr()
+    model, x = pt.Model(ids, pt.Dense(4)(ids)), sparse.random_array((len(Y), 5000), rng=0).tocsr()
     faults = {9: "kill replica", 20: "kill shard"}
     data = Logged(tmp_path / "log", faults, cluster.pid, (x, Y))
     options = {"epochs": 3, "batch_size": 8, "strategy": IN_TURN}

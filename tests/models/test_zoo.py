@@ -56,7 +56,7 @@ def test_roughness_compares_neighbours_on_the_sheet():
     assert all_tnn.roughness(kernel) == pytest.approx((0 + 1 / 3) / 2)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", tiered(SMALL, ["distbelief_speech", "distbelief_image", "genome"]))
 def test_a_small_build_learns_on_several_devices(name):
     model, usual = zoo(name).build(**SMALL[name]), zoo(name).training
     rng, shape = np.random.default_rng(0), graph_of(model).inputs[0].shape

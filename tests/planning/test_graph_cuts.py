@@ -228,7 +228,7 @@ def test_a_large_graph_goes_to_mt_kahypar_only_if_it_has_structure(monkeypatch):
     assert calls
 
 
-@pytest.mark.parametrize("seed", tiered(range(8), range(3)))
+@pytest.mark.parametrize("seed", tiered(range(8), range(3), []))
 def test_the_quick_cut_takes_any_graph(seed, monkeypatch):
     for name in ("_LARGE", "_STRUCTURED", "_ENOUGH_SITES"):
         monkeypatch.setattr(propagation, name, 0)

@@ -24,7 +24,7 @@ from partition.plans import inside
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("case", tiered(range(16), range(8)))
+@pytest.mark.parametrize("case", tiered(range(16), range(8), []))
 def test_random_models_and_owners(case, kernel):
     rng = np.random.default_rng([case, *kernel.encode()])
     shape, layers = random_chain(rng)

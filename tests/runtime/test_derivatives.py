@@ -15,8 +15,8 @@ import partition as pt
 SHARES = 7
 
 
-@pytest.mark.parametrize("turn", tiered(range(2), [0]))
-@pytest.mark.parametrize("share", tiered(range(SHARES), [1, 2, 3, 6]))
+@pytest.mark.parametrize("turn", tiered(range(2), [0], []))
+@pytest.mark.parametrize("share", tiered(range(SHARES), [1, 3]))
 def test_every_kind_of_layer(share, turn):
     graph = every_kind(share, SHARES)
     kernel = KERNELS[(share + turn) % len(KERNELS)]

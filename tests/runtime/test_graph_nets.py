@@ -25,14 +25,14 @@ def some(seed, salt):
     return random_graph_net(rng, [KINDS[seed % len(KINDS)], pick(rng, *KINDS[:-1])])
 
 
-@pytest.mark.parametrize("seed", tiered(range(24), range(8)))
+@pytest.mark.parametrize("seed", tiered(range(24), range(8), [10]))
 def test_any_owners(seed):
     graph = some(seed, 20)
     plan = graph.plan(1 + seed % 7, pick(graph.rng, 1, 2, 4, 5), pick(graph.rng, 0, 0.3, 0.8))
     check_against_float64(graph, plan, KERNELS[seed % len(KERNELS)])
 
 
-@pytest.mark.parametrize("seed", tiered(range(16), [2]))
+@pytest.mark.parametrize("seed", tiered(range(16), [2], [3, 4, 15]))
 def test_any_splits_and_their_bytes(seed, tmp_path):
     graph = some(seed, 21)
     prefer = ["batch"] * (seed % 3 == 0)
@@ -43,7 +43,7 @@ def test_any_splits_and_their_bytes(seed, tmp_path):
     assert pt.Plan.load(tmp_path / "plan.json", graph.model) == plan
 
 
-@pytest.mark.parametrize("seed", tiered(range(8), [2]))
+@pytest.mark.parametrize("seed", tiered(range(8), [], [0, 1, 2, 3, 7]))
 def test_higher_derivatives(seed):
     graph = random_graph_net(np.random.default_rng([22, seed]), [KINDS[seed]])
     check(graph, graph.plan(3 - seed % 3, 3), KERNELS[-seed % len(KERNELS)], training=False)

@@ -6,7 +6,7 @@ from cases import network, random_chain, random_plan, tiered
 import partition as pt
 
 
-@pytest.mark.parametrize("seed", tiered(range(6), range(3)))
+@pytest.mark.parametrize("seed", tiered(range(6), range(2), [2]))
 def test_one_seed_gives_the_same_weights_on_any_plan(seed):
     rng = np.random.default_rng([3, seed])
     shape, layers = random_chain(rng)

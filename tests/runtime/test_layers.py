@@ -10,7 +10,7 @@ import partition as pt
 from partition.dsl.layers import Reshape
 
 
-@pytest.mark.parametrize("devices", tiered(range(1, 9), [1, 3, 8]))
+@pytest.mark.parametrize("devices", tiered(range(1, 9), [1, 3], [8]))
 @pytest.mark.parametrize("share", range(5))
 def test_outputs_and_gradients(share, devices):
     rng = np.random.default_rng([devices, share])

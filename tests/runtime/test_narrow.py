@@ -73,7 +73,7 @@ def some(seed):
     return random_graph(rng, [kind, pick(rng, *KINDS[:3]), "dense"])
 
 
-@pytest.mark.parametrize("seed", tiered(range(24), range(5)))
+@pytest.mark.parametrize("seed", tiered(range(24), range(5), range(12)))
 def test_any_splits(seed, monkeypatch):
     monkeypatch.setattr(narrow, "_CHUNK_VALUES", 56)
     dtype = DTYPES[seed % 4 == 1]

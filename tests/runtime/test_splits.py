@@ -26,7 +26,7 @@ def check_against_float64(rng, graph, plan, kernel, deep=False):
     assert moved_bytes(plan) == plan.summary()["sent_bytes"]
 
 
-@pytest.mark.parametrize("seed", tiered(range(8), range(4)))
+@pytest.mark.parametrize("seed", tiered(range(8), range(2), range(4)))
 def test_outputs_gradients_and_bytes(seed):
     rng = np.random.default_rng([4, seed])
     graph = RandomGraph(rng, [*rng.permutation(["local", "conv", "sparse"]), "dense"])
@@ -34,7 +34,7 @@ def test_outputs_gradients_and_bytes(seed):
     check_against_float64(rng, graph, plan, KERNELS[seed % len(KERNELS)])
 
 
-@pytest.mark.parametrize("seed", tiered(range(30), range(5)))
+@pytest.mark.parametrize("seed", tiered(range(30), range(3), range(8)))
 def test_any_splits_of_any_layers(seed):
     rng = np.random.default_rng([7, seed])
     graph = random_graph(rng, some_kinds(seed // 5, seed % 5, 5))
@@ -62,7 +62,7 @@ def test_examples_divided_among_replicas_and_again_among_parts(batch, dtype):
     assert moved_bytes(plan) == plan.summary()["sent_bytes"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", tiered(range(3), [0], [1]))
 def test_nothing_that_users_see_depends_on_the_units(seed, tmp_path):
     rng = np.random.default_rng([5, seed])
     model = RandomGraph(rng, [*rng.permutation(["local", "conv", "sparse"]), "dense"]).model
@@ -84,7 +84,7 @@ def test_a_kernel_init_sees_all_features_of_a_site():
     assert_close(network(plan).get_weights(), network(pt.plan(model, 1, 1)).get_weights(), 0)
 
 
-@pytest.mark.parametrize("seed", tiered(range(4), range(2)))
+@pytest.mark.parametrize("seed", tiered(range(4), [1], [0]))
 def test_a_value_with_too_many_readers_is_gathered(seed, monkeypatch):
     monkeypatch.setattr(links, "_FEW_PEERS", 0)
     rng = np.random.default_rng([6, seed])

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import assert_close, network, random_weights
+from cases import assert_close, network, random_weights, tiered
 from flax import nnx
 from graphs import random_graph, random_mask, some_kinds
 from jax.sharding import AbstractMesh
@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 import partition as pt
 
 
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("share", tiered(range(4), [0, 1]))
 def test_nothing_that_users_see_depends_on_the_plan(share, tmp_path):
     rng = np.random.default_rng(share)
     graph = random_graph(rng, some_kinds(0, share, 4))

@@ -95,8 +95,8 @@ def folder(two_epochs, tmp_path):
         ({}, {}, 0),
         ({"devices": 3}, {"devices": 2, "strategy": pt.Sync(2), "batch_size": 4}, 1e-4),
         ({"devices": 3, "strategy": ALONE}, {"devices": 2, "strategy": ALONE}, 1e-4),
-        ({"strategy": ALONE}, {"devices": 4}, 1e-4),
-        ({"devices": 2}, {"strategy": ALONE}, 1e-4),
+        pytest.param({"strategy": ALONE}, {"devices": 4}, 1e-4, marks=pytest.mark.slow),
+        pytest.param({"devices": 2}, {"strategy": ALONE}, 1e-4, marks=pytest.mark.slow),
     ],
 )
 def test_sigterm_in_mid_epoch_loses_nothing(whole, tmp_path, before, after, tolerance):
@@ -407,6 +407,7 @@ def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint(
     assert_same(train(tmp_path, model=model), train(None, model=model))
 
 
+@pytest.mark.slow
 def test_a_quota_that_is_met_within_orbax_is_explained_too(tmp_path):
     script = """
 import resource, sys, partition.cli

@@ -42,7 +42,9 @@ def flat(net):
     return np.r_[own["kernel"][:, 0], own["bias"]].astype(float)
 
 
-@pytest.mark.parametrize(("seed", "spread"), [(0, 1), (1, 10), (2, 30)])
+@pytest.mark.parametrize(
+    ("seed", "spread"), [(0, 1), (1, 10), pytest.param(2, 30, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", ["squared_error", "binary_cross_entropy"])
 def test_it_reaches_scipys_optimum_in_about_as_many_iterations(kind, seed, spread, caplog):
     (data, loss), plan = problem(kind, seed, spread), pt.plan(pt.sequential(20, pt.Dense(1)), 3, 64)
