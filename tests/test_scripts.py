@@ -66,8 +66,7 @@ def test_the_wide_script(tmp_path):
 
 
 def test_the_diffusion_script(tmp_path):
-    options = "heat.png", "--sites=300", "--epochs=30", "--devices=1"
-    assert "300 sites" in python(tmp_path, ROOT / "scripts/train_diffusion.py", *options)
+    assert "the error is" in python(tmp_path, ROOT / "scripts/train_diffusion.py", "heat.png")
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
 
 

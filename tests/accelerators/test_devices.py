@@ -20,8 +20,8 @@ pytestmark = [
     pytest.mark.usefixtures("with_card"),
 ]
 
-COUNTS = sorted({1, min(jax.device_count(), 4)})
-COUNTS = tiered(COUNTS, COUNTS[-1:], [])
+MOST = min(jax.device_count(), 4)
+COUNTS = tiered(sorted({1, MOST}), [MOST], [])
 LAYERS = [
     pt.Local(4, 3, activation="tanh", name="a"),
     pt.AvgPool(2, name="p"),
@@ -73,7 +73,7 @@ def test_a_layer_of_several_blocks_on_any_chip(kernel):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_training_resuming_and_loading(strategy, kernel, tmp_path):
     options = {"optimizer": optax.sgd(0.1), "strategy": strategy, "out": tmp_path / "run"}
-    plan, options["kernel"] = pt.plan(MODEL, COUNTS[-1], 16), kernel
+    plan, options["kernel"] = pt.plan(MODEL, MOST, 16), kernel
     pt.train(plan, (X, Y), epochs=2, weights=WEIGHTS, **options)
     pt.train(plan, (X, Y), epochs=3, resume=True, **options)
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["kernel"] == kernel
