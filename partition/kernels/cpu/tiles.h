@@ -121,7 +121,7 @@ template <Layout L, bool Add, int M, int V, int W>
 INLINE void Tile(const Operands& op, int64_t m, int64_t n) {
   const int64_t row = L == kDepthMajor ? 1 : op.stride, step = L == kDepthMajor ? op.stride : 1;
   const int64_t columns = op.columns, last = V == 1 ? 0 : Min((V - 1) * W, columns - n - W);
-  auto at = [last](int j) { return j < V - 1 ? j * W : last; };
+  auto at = [=](int j) { return j < V - 1 ? j * W : last; };
   float* c = op.c + m * columns + n;
   Vector<W> sums[M][V] = {};
   for (int s = 0; s < (L == kRowMajor ? 1 : op.count); ++s) {
@@ -136,7 +136,8 @@ INLINE void Tile(const Operands& op, int64_t m, int64_t n) {
         UNROLL for (int j = 0; j < V; ++j) {
           Vector<W> vector = Load<W>(b + at(j));
 #ifdef __AVX__
-          asm("" : "+x"(vector));  // or it would be loaded again for each row
+          // Or it would be loaded again for each row. Clang has no register for a narrower one.
+          if constexpr (W >= 4) asm("" : "+x"(vector));
 #endif
           UNROLL for (int i = 0; i < M; ++i) sums[i][j] += factors[i] * vector;
         }
