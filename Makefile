@@ -26,7 +26,7 @@ $(READY): pyproject.toml CMakeLists.txt $(wildcard partition/kernels/*/*.cc part
 
 demo: $(READY)
 	$(BIN)/partition plan digits --devices 2
-	$(BIN)/partition train digits --data digits --strategy downpour --replicas 2 --devices 2 \
+	$(BIN)/partition train digits --data digits --replicas 2 --devices 2 \
 		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(READY)
@@ -51,7 +51,7 @@ newest:
 	.venv-newest/bin/pytest -q -n 2 $(addprefix tests/,$(QUICK_TESTS))
 	.venv-newest/bin/pytest -q -m slow tests/cluster/test_processes.py
 
-# The plan's page, in Chromium, which must be installed with its driver.
+# The pages, in Chromium and Firefox, which must be installed with their drivers.
 browser: $(READY)
 	$(BIN)/pytest -q -m browser
 

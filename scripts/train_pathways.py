@@ -3,8 +3,9 @@
     python scripts/train_pathways.py
 
 The net is built from two edge lists. It takes int8 genotypes and two covariates, weighs the rare
-cases up, and has an L1 penalty. Genes are ranked by how much the logit moves with them. The exit
-status is 1 unless the planted genes come first. It needs the extra `demo`.
+cases up, and has an L1 penalty. It keeps the epoch with the lowest validation loss. Genes are
+ranked by how much the logit moves with them. The exit status is 1 unless the planted genes come
+first.
 """
 
 import argparse
@@ -13,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import optax
-from sklearn.metrics import roc_auc_score
 
 import partition as pt
 
@@ -49,8 +49,11 @@ for gene in planted:
     burden = genotypes[:, gene_of == gene] @ rng.standard_normal((gene_of == gene).sum())
     risk += burden / burden.std()
 data = {"snps": genotypes, "covariates": covariates, "y": risk > np.quantile(risk, 0.85)}
-split = options.people * 4 // 5
-train, test = ({k: v[rows] for k, v in data.items()} for rows in (slice(split), slice(split, None)))
+split, tested = options.people * 7 // 10, options.people * 17 // 20
+train, validation, test = (
+    {name: array[rows] for name, array in data.items()}
+    for rows in (slice(split), slice(split, tested), slice(tested, None))
+)
 
 # Each layer's sources are in the order of its input.
 to_genes, _, genes = pt.edge_matrix(*in_gene, sources=snps)
@@ -60,14 +63,10 @@ y = pt.Sparse(1, to_genes, activation="tanh", name="genes")(pt.Rescale(1, -0.6)(
 y = pt.Sparse(1, to_pathways, activation="tanh", name="pathways")(y)
 model = pt.Model([x, extra], pt.Dense(1, name="logit")(pt.Concat()(pt.Flatten()(y), extra)))
 
-cases = train["y"].mean()
-
 
 def loss(net: pt.Network, batch: dict[str, Any]) -> Any:
-    label = batch["y"].astype(np.float32)
-    weight = label / (2 * cases) + (1 - label) / (2 * (1 - cases))
-    errors = optax.sigmoid_binary_cross_entropy(net(batch)[:, 0], label)
-    return weight * errors + L1 * abs(net.weights("genes")["kernel"]).sum()
+    errors = optax.sigmoid_binary_cross_entropy(net(batch)[:, 0], batch["y"])
+    return errors + L1 * abs(net.weights("genes")["kernel"]).sum()
 
 
 rate = optax.cosine_decay_schedule(0.01, options.epochs * -(-split // 128))
@@ -80,12 +79,17 @@ run = pt.train(
     model,
     train,
     loss=loss,
+    class_weight="balanced",
+    validation_data=validation,
+    test_data=test,
+    metrics=["auc"],
+    patience=10,
     weights={name: {"kernel": kernel} for name, kernel in start.items()},
     optimizer=optax.adam(rate),
     epochs=options.epochs,
     devices=2,
 )
-print(f"test AUC {roc_auc_score(test['y'], run.network.predict(test)[:, 0]):.3f}")
+print(f"test AUC {run.summary['test_auc']:.3f}, at epoch {run.summary['best_epoch']}")
 
 # A gene's strength is the size of its SNPs' weights, times that of its paths to the logit.
 weights = {name: own["kernel"].ravel() for name, own in run.network.get_weights().items()}

@@ -29,6 +29,8 @@ MODEL = pt.sequential(
 FACTORED = optax.adafactor(0.01, min_dim_size_to_factor=2)
 X = np.random.default_rng(0).standard_normal((203, 6, 6, 1), np.float32)
 Y = np.random.default_rng(1).integers(4, size=203)
+VALIDATED = {"validation_data": (X[:40], 3 - Y[:40]), "metrics": "auc", "patience": 2, "epochs": 9}
+VALIDATED |= {"class_weight": "balanced", "ignore_label": 1}
 
 
 def train(data=(X, Y), devices=2, model=MODEL, **options):

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from partition.cli.building import Building, build
 from partition.dsl import Model
 from partition.errors import MissingError, UsageError, check_name
 from partition.formats import PLAN_FILE, local_path
@@ -28,7 +29,9 @@ def file_of(argument: str | None) -> Path | None:
     return None if argument is None or argument in zoo_names() else _file_and_name(argument)[0]
 
 
-def find_model(argument: str, model: Model | None = None) -> tuple[Model | Plan, dict[str, Any]]:
+def find_model(
+    argument: str, model: Model | None = None, building: Building | None = None
+) -> tuple[Model | Plan, dict[str, Any]]:
     """The model or plan, and for a zoo model the settings that it trains well with. For a file,
     those say what it defines that a user might expect to count, as "unused".
 
@@ -39,7 +42,12 @@ def find_model(argument: str, model: Model | None = None) -> tuple[Model | Plan,
         raise UsageError(f"--model is for a saved plan, and {argument} is none; leave it out")
     if argument in names:
         module = import_module(f"partition.models.{argument}")
-        return module.model, module.training
+        anew = building and building.flag and build(argument, module, building)
+        return anew or module.model, module.training
+    if building and building.flag:
+        raise UsageError(
+            f"{building.flag} is for a zoo model, and {argument} is none; leave it out"
+        )
     if path.suffix == ".py":
         return _from_file(path, name)
     if path.suffix in (".h5", ".hdf5"):
@@ -59,9 +67,10 @@ def find_plan(
     batch_size: int | None,
     hardware: str | None,
     dtype: str | None,
+    building: Building | None = None,
 ) -> Plan:
     """The settings that are given replace a plan's own, or a zoo model's."""
-    found, usual = find_model(argument, own_model(own))
+    found, usual = find_model(argument, own_model(own), building)
     given: dict[str, Any] = {"devices": devices, "batch_size": batch_size, "dtype": dtype}
     given["hardware"] = None if hardware is None else Hardware(hardware)
     if isinstance(found, Plan):

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from partition.errors import UsageError
+
 ModelName = Annotated[
     str,
     Argument(
@@ -39,6 +41,64 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Dtype = Annotated[
     str | None, Option(help="Of values and messages: float32 (the default) or bfloat16.")
 ]
+Datasets = Annotated[
+    list[str] | None,
+    Option(
+        "--dataset",
+        metavar="ROLE=NAME",
+        help="An array's name in an HDF5 or .npz file, as in x_train=images. Repeat it for each.",
+    ),
+]
+Metrics = Annotated[
+    list[str] | None, Option(metavar="NAMES", help="accuracy, auc or r2, with commas between them.")
+]
+IgnoreLabel = Annotated[
+    float | None, Option(metavar="Y", help="The value that stands for no label, such as -1 or nan.")
+]
+GraphFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="For gcn, gat, meshgraphnet or connectome: the graph to build on."),
+]
+Columns = Annotated[
+    str | None,
+    Option(
+        metavar="SOURCE,TARGET[,VALUE]",
+        help="--graph: a table's columns, by name or from 0.  [default: source,target]",
+    ),
+]
+Sites = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="--graph: the sites' names, one a line, in the data's order.  [default: sorted]",
+    ),
+]
+Undirected = Annotated[
+    bool, Option("--undirected", help="--graph: each edge also goes the other way.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="An argument of a zoo model's build, as in blocks=3 or places=xy.npy. Repeatable.",
+    ),
+]
+
+
+def listed(given: list[str] | None) -> list[str]:
+    """Of a flag that may be repeated, or have commas."""
+    return [name.strip() for text in given or () for name in text.split(",")]
+
+
+def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:
+    found = {}
+    for text in given or ():
+        name, _, value = map(str.strip, text.partition("="))
+        if not (name and value) or name in found:
+            raise UsageError(f"{flag} is {text!r}; give each name once, as in {flag} {example}")
+        found[name] = value
+    return found
 
 
 def given_or(given: Any, usual: Any) -> Any:

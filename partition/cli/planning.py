@@ -11,12 +11,17 @@ from partition.cli.imports import import_jax
 from partition.cli.options import (
     AsJson,
     BatchSize,
+    Columns,
     Devices,
     Dtype,
+    GraphFile,
     HardwareName,
     KernelName,
     ModelName,
     OwnModel,
+    Settings,
+    Sites,
+    Undirected,
     given_or,
 )
 from partition.cli.outputs import PAGE, check_output
@@ -36,28 +41,36 @@ def plan(
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the plan as a page.")] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
+    graph: GraphFile = None,
+    columns: Columns = None,
+    sites: Sites = None,
+    undirected: Undirected = False,
+    settings: Settings = None,
     own: OwnModel = None,
 ) -> None:
     """Show how a model splits. This needs no devices."""
+    from partition.cli.building import Building
     from partition.cli.models import file_of, find_plan
+    from partition.formats import writing
     from partition.plans import inside
-    from partition.report import advice_view, plan_view, show
+    from partition.report import plan_page, plan_view, show
 
     read = {"MODEL": file_of(model), "--model": file_of(own)}
     check_output("--save", save, (".json",), read)
     check_output("--html", html, PAGE, read | {"--save": save})
-    chosen = find_plan(model, own, devices, batch_size, hardware, dtype)
+    building = Building(graph, columns, sites, undirected, settings)
+    chosen = find_plan(model, own, devices, batch_size, hardware, dtype, building)
+    name = model if read["MODEL"] is None or ".py" in model else ""  # a saved plan has none
     if save:
         chosen.save(save)
     if as_json:
         extra = {"advice": chosen.advice()} if advice else {}
         print(json.dumps(chosen.summary() | extra, indent=2))
     else:
-        show(plan_view(inside(chosen)))
-        if given_or(advice, chosen.devices > 1):
-            show(advice_view(inside(chosen)))
+        show(plan_view(inside(chosen), name, given_or(advice, chosen.devices > 1)))
     if html:
-        chosen.save_html(html)
+        with writing(html) as file:
+            file.write(plan_page(inside(chosen), name).encode())
 
 
 def verify(

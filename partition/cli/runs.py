@@ -1,6 +1,8 @@
 """The commands on what training has saved."""
 
 import json
+import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,10 +12,14 @@ import partition as pt
 from partition.cli.imports import import_jax
 from partition.cli.options import (
     AsJson,
+    Datasets,
+    IgnoreLabel,
     KernelName,
+    Metrics,
     OwnModel,
     RunPath,
     Source,
+    listed,
 )
 from partition.cli.outputs import PAGE, check_output
 from partition.errors import UsageError, whole_number
@@ -26,66 +32,110 @@ StoredType = Annotated[str, Option(help="Of the kernels: float32, bfloat16 or in
 
 def predict(
     run: RunPath,
-    data: Annotated[Path, Option(metavar="X.npy", help="The examples, or a LIBSVM file.")],
-    out: Annotated[Path, Option(metavar="Y.npy", help="Where to write the outputs.")],
+    data: Annotated[
+        Path, Option(metavar="X.npy", help="The examples, or a source that evaluate takes.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="Y.npy", help="Where to write the outputs; an .npz file for several.")
+    ],
+    outputs: Annotated[
+        list[str] | None,
+        Option(metavar="LAYERS", help="Whose results to write, with commas between them."),
+    ] = None,
+    datasets: Datasets = None,
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
     kernel: KernelName = "auto",
     dtype: StoredType = "float32",
     own: OwnModel = None,
 ) -> None:
-    """Write a trained model's raw outputs."""
+    """Write a trained model's raw outputs, or a layer's."""
     import_jax()
     import numpy as np
 
-    from partition.data import Examples, open_data, read_array
-    from partition.data.libsvm import SUFFIXES
+    from partition.cli.data import source
+    from partition.data import Examples, held_out, read_array
     from partition.dsl.graph import graph_of
     from partition.formats import writing
 
-    x = data if data.suffix.lower() in SUFFIXES else read_array(data)
-    check_output("--out", out, (".npy",), {"--data": data})
-    if out.suffix.lower() not in ("", ".npy"):
+    bare = data.suffix.lower() == ".npy" or (data.is_file() and not data.suffix)
+    x = read_array(data) if bare else source(str(data), datasets)
+    names, archive = listed(outputs), out.suffix.lower() == ".npz"
+    check_output("--out", out, (".npz" if archive else ".npy",), {"--data": data})
+    if out.suffix.lower() not in ("", ".npy", ".npz"):
         raise UsageError(f"--out is {out}, but the outputs are in NumPy's format; end it in .npy")
-    network = _load(run, devices, own, kernel=kernel, dtype=dtype)
+    wanted = names[0] if len(names) == 1 else names or None
+    network = _load(run, devices, own, kernel=kernel, dtype=dtype, outputs=wanted)
     graph = graph_of(network.plan.model)
-    if len(graph.inputs) > 1 or not isinstance(graph.outputs, str):
-        raise UsageError(f"{run} has named inputs or outputs; use pt.load(run).predict in Python")
-    examples = Examples(open_data(x, str(data), _first_id(run))["train"], graph, str(data), None)
+    if not (archive or isinstance(graph.outputs, str)):
+        raise UsageError(
+            f"--out is {out}, which holds one array, but the outputs are {[*graph.outputs]}; end "
+            "it in .npz, or choose one layer with --outputs"
+        )
+    half, found = held_out(x, str(data), _first_id(run), "test")
+    examples = Examples(found, graph, str(data), None)
     examples.check_all()
-    y = np.concatenate([*map(network.predict, examples.in_order(network.plan.batch_size))])
+    batches = [*map(network.predict, examples.in_order(network.plan.batch_size))]
+    batches = [y if isinstance(y, dict) else {graph.outputs: y} for y in batches]
+    results = {name: np.concatenate([y[name] for y in batches]) for name in batches[0]}
     with writing(out) as file:
-        np.save(file, y)
-    print(f"wrote outputs of shape {y.shape} to {out}")
+        if archive:
+            _save_archive(file, results)
+        else:
+            np.save(file, next(iter(results.values())))
+    for name, y in results.items():
+        what = f"{name!r}" if archive else "outputs"
+        print(
+            f"wrote {what} of shape {y.shape} to {out}"
+            + f", for the {half} examples" * (half != "train")
+        )
+
+
+def _save_archive(file: Any, arrays: dict[str, Any]) -> None:
+    """np.savez would take a layer named "file" for its own argument."""
+    import numpy as np
+
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def evaluate(
     run: RunPath,
     data: Source,
+    metrics: Metrics = None,
+    ignore_label: IgnoreLabel = None,
+    datasets: Datasets = None,
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
     dtype: StoredType = "float32",
     as_json: AsJson = False,
     own: OwnModel = None,
 ) -> None:
-    """Measure a trained classifier's accuracy.
+    """Measure a trained model's accuracy, or other metrics.
 
     That is on the data's test examples, or on all if it has none.
     """
     import_jax()
-    from partition.data import Examples, open_data
+    from partition.cli.data import source
+    from partition.data import Examples, held_out
     from partition.dsl.graph import graph_of
-    from partition.training.accuracy import accuracy
+    from partition.report.text import count, scores
     from partition.training.losses import labels_for
+    from partition.training.metrics import checked_metrics, measure
 
+    names = checked_metrics(listed(metrics) or "accuracy")
     network = _load(run, devices, own, dtype=dtype)
-    labels = labels_for("evaluate", network.plan.model, "probabilities")
-    sources = open_data(data, "--data", _first_id(run))
-    half = "test" if "test" in sources else "train"
-    examples = Examples(sources[half], graph_of(network.plan.model), f"{data} ({half})", labels)
-    share = accuracy(network, examples)
+    model = network.plan.model
+    labels = labels_for("evaluate", model, "values" if "r2" in names else "probabilities")
+    labels = replace(labels, ignored=ignore_label)
+    half, found = held_out(source(data, datasets), "--data", _first_id(run), "test")
+    examples = Examples(found, graph_of(model), f"{data} ({half})", labels)
+    results = {f"{half}_{k}": value for k, value in measure(network, examples, names).items()}
     if as_json:
-        print(json.dumps({f"{half}_accuracy": share, "examples": len(examples)}))
+        print(json.dumps(results | {"examples": len(examples)}))
     else:
-        print(f"{half} accuracy {share:.2%} on {len(examples):,} examples")
+        text = scores(results, half) or "no metric is defined"
+        print(f"{text} on {count(len(examples), 'example')}")
 
 
 def export(

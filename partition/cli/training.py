@@ -10,14 +10,23 @@ import partition as pt
 from partition.cli.imports import import_jax
 from partition.cli.options import (
     BatchSize,
+    Columns,
+    Datasets,
     Devices,
     Dtype,
+    GraphFile,
     HardwareName,
+    IgnoreLabel,
     KernelName,
+    Metrics,
     ModelName,
     OwnModel,
+    Settings,
+    Sites,
     Source,
+    Undirected,
     given_or,
+    listed,
 )
 from partition.errors import whole_number
 
@@ -44,6 +53,28 @@ def train(
         str | None,
         Option(help="cross_entropy (the default), binary_cross_entropy or squared_error."),
     ] = None,
+    datasets: Datasets = None,
+    validation_data: Annotated[
+        str | None, Option(metavar="SOURCE", help="[default: the data's x_val and y_val]")
+    ] = None,
+    test_data: Annotated[
+        str | None, Option(metavar="SOURCE", help="[default: the data's x_test and y_test]")
+    ] = None,
+    metrics: Metrics = None,
+    patience: Annotated[
+        int | None,
+        Option(metavar="EPOCHS", help="Stop after so many without a lower validation loss."),
+    ] = None,
+    class_weight: Annotated[
+        str | None, Option(metavar="W", help="balanced, or a number for each class, as in 1,5.")
+    ] = None,
+    ignore_label: IgnoreLabel = None,
+    verbose: Annotated[bool, Option(help="Show the run's progress.")] = True,
+    graph: GraphFile = None,
+    columns: Columns = None,
+    sites: Sites = None,
+    undirected: Undirected = False,
+    settings: Settings = None,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
     hardware: HardwareName = None,
     dtype: Dtype = None,
@@ -87,9 +118,12 @@ def train(
     A zoo model brings its own defaults.
     """
     import_jax()
+    from partition.cli.building import Building
+    from partition.cli.data import class_weights, source
     from partition.cli.models import find_model, own_model
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
     from partition.plans import choose_plan, saved_choices
+    from partition.report.text import scores
     from partition.runtime.devices import divide_cpu, keep_to_cpu
 
     chosen_strategy = choose_strategy(
@@ -107,7 +141,9 @@ def train(
     # The user's file may start JAX, after which no CPU device can be added.
     start = keep_to_cpu if backend == "ray" else lambda each: divide_cpu(replicas * each)
     start(whole_number("--devices", given_or(devices, 1)))
-    found, usual = find_model(model, own_model(own))
+    examples = source(data, datasets)
+    building = Building(graph, columns, sites, undirected, settings, examples, ignore_label)
+    found, usual = find_model(model, own_model(own), building)
     batch_size = given_or(batch_size, usual.get("batch_size"))
     saved = saved_choices(found, out if resume else None)
     chosen = choose_plan(found, devices, batch_size, hardware, dtype, saved)
@@ -123,11 +159,18 @@ def train(
         )
     summary = pt.train(
         chosen,
-        data,
+        examples,
         epochs=given_or(epochs, usual_epochs),
         loss=given_or(loss, usual.get("loss", "cross_entropy")),
         optimizer=updates,
         strategy=chosen_strategy,
+        validation_data=source(validation_data, datasets, own=False),
+        test_data=source(test_data, datasets, own=False),
+        metrics=listed(metrics),
+        patience=patience,
+        class_weight=class_weights(class_weight),
+        ignore_label=ignore_label,
+        verbose=verbose,
         seed=seed,
         backend=backend,
         address=address,
@@ -136,8 +179,11 @@ def train(
         checkpoint_every=checkpoint_every,
         kernel=kernel,
     ).summary
-    accuracy = summary["test_accuracy"]
-    result = f"loss {summary['loss']:#.4g}" if accuracy is None else f"test accuracy {accuracy:.2%}"
+    result = scores(summary, "test") or scores(summary, "validation")
+    result = result or f"loss {summary['loss']:#.4g}"
     result = f"converged with {result}" if summary.get("ended") == "converged" else result
-    print(f"{result} at step {summary['steps']:,}, on the {summary['kernel']} kernel")
+    when = f"at step {summary['steps']:,}"
+    if "best_epoch" in summary:
+        when = f"at epoch {summary['best_epoch']:,} of {summary['epochs']:,}"
+    print(f"{result} {when}, on the {summary['kernel']} kernel")
     print(f"saved in {out}")

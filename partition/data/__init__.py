@@ -4,6 +4,15 @@ from partition.data.batches import Batch, Batches, Position
 from partition.data.examples import Examples
 from partition.data.labels import Labels
 from partition.data.npy import read_array
-from partition.data.sources import open_data
+from partition.data.sources import held_out, open_data
 
-__all__ = ["Batch", "Batches", "Examples", "Labels", "Position", "open_data", "read_array"]
+__all__ = [
+    "Batch",
+    "Batches",
+    "Examples",
+    "Labels",
+    "Position",
+    "held_out",
+    "open_data",
+    "read_array",
+]

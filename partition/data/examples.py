@@ -29,7 +29,8 @@ class Examples:
     def __init__(self, source: Source, graph: Graph, place: str, labels: Labels | None) -> None:
         self.first_id = None
         if isinstance(source, Libsvm):
-            source = source.for_model(graph, signs=not labels or labels.kind != "values")
+            signs = not labels or (labels.kind != "values" and labels.ignored != -1)
+            source = source.for_model(graph, signs=signs)
             self.first_id = source.first_id
         self._source, self._graph, self._place, self._labels = source, graph, place, labels
         if not len(source):
@@ -89,7 +90,7 @@ class Examples:
                 self._require(np.isfinite(x), node.name, raw, indices, "replace or drop it")
         if self._labels:
             self._check_labels(self._labels, batch["y"], indices)
-            batch["y"] = self._labels.converted(batch["y"])
+            batch |= self._labels.for_batch(batch["y"])
         for name, array in batch.items():  # JAX would wrap them
             if (
                 array.dtype.kind in "iu"
@@ -104,9 +105,35 @@ class Examples:
         for _ in self.in_order(math.ceil(_CHECKED_AT_ONCE / self._values)):
             pass
 
+    def label_counts(self) -> np.ndarray:
+        """Of the labels that count, by class. Of arrays, it reads only the labels."""
+        labels, source = self._labels, self._source
+        assert labels is not None
+        size, name = math.ceil(_CHECKED_AT_ONCE / self._values), "y"
+        if isinstance(source, Arrays):
+            name = "y" if "y" in source.arrays else "Y"
+            source = Arrays({name: source.arrays[name]}, source.place)
+            size = math.ceil(_CHECKED_AT_ONCE / math.prod(labels.shape))
+        counts = []
+        for indices in self._ranges(size):
+            if isinstance(source, Arrays):
+                self._check_labels(labels, y := source[indices][name], indices)
+                counts.append(labels.counts(labels.for_batch(y)))
+            else:
+                counts.append(labels.counts(self[indices]))
+        if not (total := np.sum(counts, 0)).any():
+            raise UsageError(
+                f"{self._place} has no label but {labels.ignored:g}, which is ignored; give some "
+                "others, or change ignore_label"
+            )
+        return total
+
     def in_order(self, size: int) -> Iterator[dict[str, np.ndarray]]:
+        return (self[indices] for indices in self._ranges(size))
+
+    def _ranges(self, size: int) -> Iterator[np.ndarray]:
         for start in range(0, len(self), size):
-            yield self[np.arange(start, min(start + size, len(self)))]
+            yield np.arange(start, min(start + size, len(self)))
 
     def _shaped(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Checks the arrays' names and shapes. It copies nothing."""
@@ -134,7 +161,7 @@ class Examples:
                     "inputs may be; give its toarray(), or make it a pt.Input(..., sparse=True)"
                 )
         if self._labels:
-            shaped["y"] = self._labels.shaped(shaped["y"], self._place)
+            self._labels.shaped(shaped["y"], self._place)
         return shaped
 
     def _check_matrix(self, name: str, x: Any, indices: np.ndarray) -> None:
@@ -146,7 +173,7 @@ class Examples:
             self._require(good, name, x.data, examples, "replace or drop it")
 
     def _check_labels(self, labels: Labels, y: np.ndarray, indices: np.ndarray) -> None:
-        good, fix = labels.good(y)
+        good, fix = labels.good(y := labels.shaped(y))
         self._require(good, "y", y, indices, fix)
 
     def _require(

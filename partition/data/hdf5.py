@@ -10,11 +10,14 @@ import numpy as np
 from partition.formats import open_hdf5, reading
 
 
-def read_hdf5(path: Path, wanted: Callable[[str], object]) -> dict[str, Any]:
+def read_hdf5(path: Path, wanted: Callable[[str], object], deep: bool = False) -> dict[str, Any]:
     """With None for what is not `wanted`. The file stays open while a dataset of it is kept."""
     with reading(path, "an HDF5 file"):
         file = open_hdf5(path)
-        return {name: _mapped(file[name]) if wanted(name) else None for name in file}
+        names = [*file]
+        if deep:
+            file.visit(names.append)
+        return {name: _mapped(file[name]) if wanted(name) else None for name in names}
 
 
 def _mapped(x: Any) -> Any:

@@ -1,5 +1,6 @@
 """What the array "y" must hold for a loss."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,9 @@ import numpy as np
 from partition.errors import UsageError
 
 Kind = Literal["classes", "probabilities", "values"]
+
+# A batch's mask of the labels that are not ignored, if any may be.
+COUNTED = "y counted"
 
 
 def one_hot_values(y: np.ndarray) -> np.ndarray:
@@ -22,8 +26,10 @@ class Labels:
 
     kind: Kind
     shape: tuple[int, ...]
+    ignored: float | None = None
+    as_given: bool = False  # for a loss that does not name its labels, and expects the user's form
 
-    def shaped(self, y: Any, place: str) -> Any:
+    def shaped(self, y: Any, place: str = "") -> Any:
         """A last axis of size 1 is added or removed as needed."""
         grid, given = self.shape[:-1], y.shape[1:]
         if self.kind != "classes" and self.shape in (given, (*given, 1)):
@@ -42,7 +48,38 @@ class Labels:
 
     def good(self, y: np.ndarray) -> tuple[np.ndarray, str]:
         """Which of the shaped labels are allowed, and what to say of the others."""
-        if self._numbered(y):
+        allowed, fix = self._allowed(y)
+        if self.ignored is not None:
+            return allowed | self._is_ignored(y), fix
+        return allowed, f"{fix} (ignore_label names a value that stands for no label)"
+
+    def for_batch(self, given: np.ndarray) -> dict[str, np.ndarray]:
+        """Ignored labels become 0, so that no loss meets a NaN or a class that does not exist."""
+        y, mask = self.shaped(given), {}
+        if self.ignored is not None:
+            ignored = self._is_ignored(y)
+            y = np.where(ignored, np.zeros((), y.dtype), y)
+            mask[COUNTED] = ~(ignored[..., 0] if self._one_hot(y) else ignored)
+        return {"y": y.reshape(given.shape) if self.as_given else self.converted(y), **mask}
+
+    def converted(self, y: Any) -> Any:
+        y = y.argmax(-1) if self._one_hot(y) else y
+        return y.astype(np.int32 if self.numbered(y) else np.float32)
+
+    def numbered(self, y: Any) -> bool:
+        return y.ndim == len(self.shape)
+
+    def counts(self, batch: dict[str, np.ndarray]) -> np.ndarray:
+        """Of the labels that count, by class. Values are all of one class."""
+        y = self.converted(self.shaped(batch["y"]))
+        own = y[batch[COUNTED]] if COUNTED in batch else y.ravel()
+        if self.numbered(y):
+            return np.bincount(own, minlength=self.shape[-1])
+        ones = own.sum(dtype=float)
+        return np.array([own.size] if self.kind == "values" else [own.size - ones, ones])
+
+    def _allowed(self, y: np.ndarray) -> tuple[np.ndarray, str]:
+        if self.numbered(y):
             count = self.shape[-1]
             fix = f"the model has {count} outputs, so labels are the whole numbers 0 to {count - 1}"
             return (y >= 0) & (y < count) & (y == np.round(y)), fix
@@ -53,10 +90,10 @@ class Labels:
             return (y >= 0) & (y <= 1), "binary labels are 0 and 1, or probabilities between them"
         return np.isfinite(y), "replace or drop it"
 
-    def converted(self, y: np.ndarray) -> np.ndarray:
-        if self.kind == "classes" and not self._numbered(y):
-            y = y.argmax(-1)
-        return y.astype(np.int32 if self._numbered(y) else np.float32)
+    def _is_ignored(self, y: np.ndarray) -> np.ndarray:
+        assert self.ignored is not None
+        found = np.isnan(y) if math.isnan(self.ignored) else y == self.ignored
+        return found.all(-1, keepdims=True) if self._one_hot(y) else found
 
-    def _numbered(self, y: np.ndarray) -> bool:
-        return y.ndim == len(self.shape)
+    def _one_hot(self, y: Any) -> bool:
+        return self.kind == "classes" and not self.numbered(y)

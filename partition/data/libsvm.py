@@ -26,21 +26,21 @@ _KEPT_SHARE = 1 / 16  # of the machine's memory, up to which a set's text is kep
 _WIDEST = 2**31 - 1
 
 
-def find_libsvm(path: Path) -> dict[str, list[Path]]:
+def find_libsvm(path: Path, halves: Sequence[str]) -> dict[str, list[Path]]:
     """The files of each half. A lone file is for training."""
     if not path.is_dir():
         return {"train": [path]} if path.suffix.lower() in SUFFIXES and path.exists() else {}
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)
-    halves = {x: [f for f in files if f.name.lower().startswith(x)] for x in ("train", "test")}
-    return {half: own for half, own in halves.items() if own}
+    found = {x: [f for f in files if f.name.lower().startswith(x)] for x in halves}
+    return {half: own for half, own in found.items() if own}
 
 
 def open_libsvm(files: Mapping[str, Sequence[Path]], first_id: int | None) -> dict[str, "Libsvm"]:
     """All the files share their first id. That is `first_id`, if training has settled it."""
     halves = {half: Libsvm(own) for half, own in files.items()}
     zero = next((each.zero for each in halves.values() if each.zero), "")
-    largest = max((each.largest for each in halves.values()), key=lambda x: x.id)
     for each in halves.values():
+        largest = max((each.largest for each in halves.values()), key=lambda x: x.id)
         each.zero, each.largest = zero, largest
         each.first_id = first_id
     return halves

@@ -1,8 +1,9 @@
-"""Turns whatever the user gives as data into sources of training and test examples."""
+"""Turns whatever the user gives as data into sources of training, validation and test examples."""
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,9 +16,12 @@ from partition.data.idx import find_idx, read_idx
 from partition.data.libsvm import find_libsvm, open_libsvm
 from partition.data.npy import read_archive, read_array
 from partition.dsl.inputs import is_sparse
-from partition.errors import MissingError, UsageError
+from partition.errors import MissingError, UsageError, check_name
 from partition.formats import local_path
 
+HALVES = "train", "val", "test"
+
+_KINDS = "an .npz, .h5 or .svm file, a folder of IDX, .npy or .svm files, or the name 'digits'"
 _READERS: dict[str, Callable[..., Mapping[str, Any]]] = {
     ".npz": read_archive,
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], read_hdf5),
@@ -31,31 +35,60 @@ class Source(Protocol):
         """The examples at `indices`, which ascend, as arrays by name."""
 
 
-def _reopen(path: Path, half: str, length: int) -> Source:
-    require_here(path)
-    source: Any = open_data(path, "data").get(half, ())
+@dataclass(frozen=True)
+class Renamed:
+    """A file whose arrays have names of their own: `names["x_train"]` is that of "x_train"."""
+
+    path: Path
+    names: Mapping[str, str]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+def _reopen(file: Renamed, half: str, length: int) -> Source:
+    require_here(file.path)
+    source: Any = open_data(file, "data", halves=[half]).get(half, ())
     if len(source) != length:
         raise UsageError(
-            f"{path} has {len(source):,} examples on {socket.gethostname()}, but {length:,} where "
+            f"{file} has {len(source):,} examples on {socket.gethostname()}, but {length:,} where "
             "the run was started; give every node the same data"
         )
     return source
 
 
-def open_data(data: Any, place: str, first_id: int | None = None) -> dict[str, Source]:
-    """The sources in `data`: "train", "test" or both. What has no such division is "train".
+def open_data(
+    data: Any, place: str, first_id: int | None = None, halves: Collection[str] = ("train", "test")
+) -> dict[str, Source]:
+    """The sources that `data` has of those `halves`. What has no such division is "train".
 
     `first_id` is that of the LIBSVM files that the model was trained on.
     """
     if isinstance(data, str) and data in _BUILT_IN:
-        return {**_divide(_BUILT_IN[data](), data)}
+        return {**_divide(_BUILT_IN[data](), data, halves)}
     if isinstance(data, str | os.PathLike):
-        if files := find_libsvm(local_path(data)):
-            return {**open_libsvm(files, first_id)}
-        halves = _divide(_read(local_path(data)), str(data))
-        for half, source in halves.items():
-            source.reopen = partial(_reopen, Path(data).absolute(), half, len(source))
-        return {**halves}
+        path, names = local_path(data), data.names if isinstance(data, Renamed) else {}
+        if files := find_libsvm(path, HALVES):
+            return {**open_libsvm({k: own for k, own in files.items() if k in halves}, first_id)}
+        arrays = _renamed(path, names, halves) if names else _read(path, partial(_half, halves))
+        found = _divide(arrays, str(data), halves)
+        for half, source in found.items():
+            source.reopen = partial(_reopen, Renamed(path.absolute(), names), half, len(source))
+        return {**found}
+    if isinstance(data, Mapping) and not is_sparse(data) and _is_divided(data):
+        return {**_divide(data, place, halves)}
+    return {"train": _undivided(data, place)} if "train" in halves else {}
+
+
+def _is_divided(data: Mapping[str, Any]) -> bool:
+    ends = {_half(HALVES, name) for name in data}
+    usual = {"x_train", "X_train", "x_val", "X_val"} if "x" not in data else {"x_train", "X_train"}
+    return bool(usual & set(data) or (ends - {"val"} and None not in ends))
+
+
+def _undivided(data: Any, place: str) -> Source:
     if isinstance(data, tuple | list) and len(data) == 2:
         if isinstance(data[0], tuple):
             raise UsageError(
@@ -76,8 +109,7 @@ def open_data(data: Any, place: str, first_id: int | None = None) -> dict[str, S
     elif hasattr(data, "shape") and (hasattr(data, "__array__") or hasattr(data, "toarray")):
         data = {"x": data}
     if isinstance(data, Mapping):
-        divided = {"x_train", "X_train"} & set(data) or (data and all(map(_half, data)))
-        return {**_divide(data, place)} if divided else {"train": Arrays(data, place)}
+        return Arrays(data, place)
     if isinstance(data, tuple | list) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
     ):
@@ -85,42 +117,64 @@ def open_data(data: Any, place: str, first_id: int | None = None) -> dict[str, S
             f"{place} is a {type(data).__name__}; give a path, (x, y), a dict of arrays, or an "
             "object with len(data) and data[indices]"
         )
-    return {"train": data}
+    return data
 
 
-def _read(path: Path) -> Mapping[str, Any]:
-    kinds = "an .npz, .h5 or .svm file, a folder of IDX, .npy or .svm files, or the name 'digits'"
+def _read(path: Path, wanted: Callable[[str], object], deep: bool = False) -> Mapping[str, Any]:
+    """With None for the arrays that are not wanted. `deep` looks into an HDF5 file's groups."""
     if not path.exists():
-        raise MissingError(f"the data {str(path)!r} does not exist; give {kinds}")
+        raise MissingError(f"the data {str(path)!r} does not exist; give {_KINDS}")
     if not path.is_dir():
         if not (read := _READERS.get(path.suffix.lower())):
-            raise UsageError(f"the data {str(path)!r} is of no kind that is read; give {kinds}")
-        return read(path, _half)
+            raise UsageError(f"the data {str(path)!r} is of no kind that is read; give {_KINDS}")
+        return read_hdf5(path, wanted, deep) if read is read_hdf5 else read(path, wanted)
     if files := find_idx(path):
-        return {name: read_idx(file) for name, file in files.items()}
-    if files := {f.stem: f for f in path.glob("[!.]*.npy") if _half(f.stem)}:
-        return {name: read_array(file) for name, file in files.items()}
+        return {name: read_idx(file) if wanted(name) else None for name, file in files.items()}
+    if files := {f.stem: f for f in path.glob("[!.]*.npy") if deep or _half(HALVES, f.stem)}:
+        return {name: read_array(file) if wanted(name) else None for name, file in files.items()}
     raise MissingError(
-        f"{path} holds no file named like train-images-idx3-ubyte.gz or x_train.npy; give {kinds}"
+        f"{path} holds no file named like train-images-idx3-ubyte.gz or x_train.npy; give {_KINDS}"
     )
 
 
-def _half(name: str) -> str | None:
-    return next((half for half in ("train", "test") if str(name).endswith(f"_{half}")), None)
+def _renamed(path: Path, names: Mapping[str, str], halves: Collection[str]) -> dict[str, Any]:
+    """A name without a half is for training. Arrays that have the usual names count too."""
+    roles = {k if _half(HALVES, k) else f"{k}_train": v.strip("/") for k, v in names.items()}
+    needed = {stored for role, stored in roles.items() if _half(halves, role)}
+    arrays = _read(path, lambda name: name in needed or _half(halves, name), deep=True)
+    for role, stored in roles.items():
+        check_name(f"{path}: the dataset for {role}", stored, arrays)
+    others = {k: x for k, x in arrays.items() if k not in roles.values() and "/" not in k}
+    return others | {role: arrays[stored] for role, stored in roles.items()}
 
 
-def _divide(arrays: Mapping[str, Any], place: str) -> dict[str, Arrays]:
-    halves: dict[str, dict[str, Any]] = {}
+def _half(halves: Collection[str], name: str) -> str | None:
+    return next((half for half in halves if str(name).endswith(f"_{half}")), None)
+
+
+def _divide(arrays: Mapping[str, Any], place: str, halves: Collection[str]) -> dict[str, Arrays]:
+    if not any(_half(HALVES, name) for name in arrays):
+        raise UsageError(
+            f"{place} holds the arrays {list(arrays)}; name them x_train, y_train, x_test, y_test, "
+            "or on the command line say which is which, as in --dataset x_train=images"
+        )
+    found: dict[str, dict[str, Any]] = {}
     for name in arrays:
-        if half := _half(name):
+        if half := _half(halves, name):
             if isinstance(arrays[name], Mapping):
                 raise UsageError(f"{place}: {name!r} is a group; store one array under that name")
-            halves.setdefault(half, {})[name.removesuffix(f"_{half}")] = arrays[name]
-    if not halves:
-        raise UsageError(
-            f"{place} holds the arrays {list(arrays)}; name them x_train, y_train, x_test, y_test"
-        )
-    return {half: Arrays(named, f"{place} ({half})") for half, named in halves.items()}
+            found.setdefault(half, {})[name.removesuffix(f"_{half}")] = arrays[name]
+    return {half: Arrays(named, f"{place} ({half})") for half, named in found.items()}
+
+
+def held_out(data: Any, place: str, first_id: int | None, half: str) -> tuple[str, Source]:
+    """That half of `data`, with its name; or else its training examples, or its only ones."""
+    for each in dict.fromkeys([half, "train", *HALVES]):
+        # LIBSVM's test files tell where their ids start only together with the training files.
+        wanted = {each, "train"} if first_id is None else {each}
+        if each in (found := open_data(data, place, first_id, wanted)):
+            return each, found[each]
+    raise UsageError(f"{place} is empty; give at least one example")
 
 
 def _digits() -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from partition.errors import UsageError, check_name, whole_number
 def _gpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str, float]:
     """Eight on NVLink, with an InfiniBand port each. JAX multiplies float32 in TF32 there."""
     device = {"flops": flops, "memory": memory, "memory_bandwidth": bandwidth}
-    device["layer_latency"] = 30e-6
+    device |= {"layer_latency": 30e-6, "step_latency": 25e-6}
     links = {"link_bandwidth": link, "network_bandwidth": 50e9}
     return device | links | {"devices_per_host": 8, "link_latency": 5e-6, "network_latency": 15e-6}
 
@@ -26,12 +26,14 @@ def _tpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str
 
 # Accelerators have their makers' peaks. Latencies, and the CPU's network, are round guesses.
 PRESETS: dict[str, dict[str, float]] = {
-    # One core of the Xeon in docs/performance.md, as scripts/benchmarks/calibrate.py measures it.
+    # One core of a Xeon (Emerald Rapids), and an EPYC's step_latency, as
+    # scripts/benchmarks/calibrate.py measures it.
     "cpu": {
         "flops": 89e9,
         "memory": 12e9,
         "memory_bandwidth": 6.4e9,
         "layer_latency": 27e-6,
+        "step_latency": 250e-6,
         "devices_per_host": 2,
         "link_bandwidth": 10e9,
         "link_latency": 32e-6,
@@ -65,6 +67,7 @@ class Hardware:
     memory: float
     memory_bandwidth: float
     layer_latency: float
+    step_latency: float
     devices_per_host: int
     link_bandwidth: float
     link_latency: float

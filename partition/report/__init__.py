@@ -1,14 +1,15 @@
 """Views of plans and runs for people."""
 
 from partition.report.bench import bench_view
+from partition.report.page import plan_page
 from partition.report.runs_html import runs_page
 from partition.report.runs_terminal import runs_view
-from partition.report.terminal import advice_view, plan_html, plan_text, plan_view, show
+from partition.report.terminal import plan_html, plan_text, plan_view, show
 
 __all__ = [
-    "advice_view",
     "bench_view",
     "plan_html",
+    "plan_page",
     "plan_text",
     "plan_view",
     "runs_page",

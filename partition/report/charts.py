@@ -1,5 +1,6 @@
 """The pages' charts, as SVG."""
 
+import colorsys
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -11,11 +12,15 @@ from partition.report.curves import Chart
 
 _COLOURS = "#3b6fb6", "#e08a2e", "#3f9a63", "#a65bb0", "#8a8f98", "#c0392b", "#22a7b8", "#8c6239"
 _WIDTH = 480
-_MOST_DOTS = 60
+_MOST_DOTS, _MOST_TIPS = 60, 200
 
 
 def colour(number: int) -> str:
-    return _COLOURS[number % len(_COLOURS)]
+    """No two are the same. Past the chosen ones, hues go in steps of the golden angle."""
+    if (more := number - len(_COLOURS)) < 0:
+        return _COLOURS[number]
+    channels = colorsys.hls_to_rgb((0.16 + more * 0.382) % 1, (0.4, 0.7, 0.55)[more % 3], 0.85)
+    return "#" + "".join(f"{round(255 * x):02x}" for x in channels)
 
 
 def memory_chart(kinds: Mapping[str, int], capacity: int) -> str:
@@ -66,11 +71,15 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
             _line(points, style),
             _line([(left + 140 * i, 10), (left + 140 * i + 18, 10)], style),
         ]
-        shapes.append(_text(left + 140 * i + 24, 14, name.replace("_", " ")))
+        shapes.append(
+            _text(
+                left + 140 * i + 24, 14, name.replace("_", " ").replace("recommended", "chosen mix")
+            )
+        )
         for (x, y), (devices, way) in zip(points, ways, strict=True):
-            fill = _COLOURS[i] if way["fits"] else "white"
+            fill = f'fill="{_COLOURS[i]}"' if way["fits"] else 'class="hollow"'
             tip = f"<title>{devices:,} devices: {way['speedup']:,.1f} times</title>"
-            paint = f'fill="{fill}" stroke="{_COLOURS[i]}"'
+            paint = f'{fill} stroke="{_COLOURS[i]}"'
             shapes.append(f'<circle cx="{x}" cy="{y}" r="3" {paint}>{tip}</circle>')
     return _svg("speedup", "Predicted speed-up against the number of devices", 332, shapes)
 
@@ -96,6 +105,10 @@ def time_chart(name: str, chart: Chart, runs: Sequence[str]) -> str:
         dots = [
             f'<circle cx="{x}" cy="{y}" r="1.5"/>' for x, y in points if len(points) <= _MOST_DOTS
         ]
+        tips = [*zip(points, chart.tips[number], strict=True)][:: -1 - len(points) // _MOST_TIPS]
+        for (x, y), tip in tips:
+            title = f"<title>{run}: {escape(tip)}</title>"
+            dots.append(f'<circle class="tip" cx="{x}" cy="{y}" r="6">{title}</circle>')
         paint = f'fill="{colour(number)}" stroke="{colour(number)}" stroke-width="2"'
         curve = _line(points, 'fill="none"')
         shapes += [f"<g {paint}><title>{run}</title>{curve}{''.join(dots)}</g>"] * bool(points)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from partition.report.text import Rows
+from partition.report.text import Rows, duration
 from partition.storage import SavedRun
 from partition.storage.runs import OWN_METRICS, is_number
 
@@ -16,6 +16,7 @@ _TITLES = {
     "examples_per_second": "examples a second",
     "staleness": "mean staleness, in updates",
 }
+_MEASURED = "loss", "accuracy", "auc", "r2"
 _FROM_ZERO = "examples_per_second", "staleness"
 _MOST_POINTS = 1000
 
@@ -39,6 +40,7 @@ class Chart(NamedTuple):
     x: Axis
     y: Axis
     lines: list[Points]  # for each run, as shares of the axes
+    tips: list[list[str]]  # each point in words
 
 
 def charts(runs: Sequence[SavedRun]) -> list[Chart]:
@@ -47,12 +49,18 @@ def charts(runs: Sequence[SavedRun]) -> list[Chart]:
     longest = max((line["seconds"] for run in runs for line in run.history), default=1)
     unit, name = (3600, "h") if longest > 18000 else (60, "min") if longest > 600 else (1, "s")
     x, found = _linear(0, longest / unit, f" {name}"), []
-    for key, title in (_TITLES | {key: key for key in logged}).items():
+    measured = {"validation_": "validation ", "test_": "test "}
+    titles = {f"{k}{x}": f"{half}{x}" for k, half in measured.items() for x in _MEASURED}
+    for key, title in (_TITLES | {key: titles.get(key, key) for key in logged}).items():
         lines = [_points(run, key) for run in runs]
         if values := [value for line in lines for _, value in line]:
             y = _axis_for(key, min(values), max(values))
             shares = [[(x.share(t / unit), y.share(value)) for t, value in line] for line in lines]
-            found.append(Chart(title + " (log scale)" * y.logarithmic, x, y, shares))
+            form = ".2%" if key in ("test_accuracy", "validation_accuracy") else ",.5g"
+            tips = [
+                [f"{title} {value:{form}} at {duration(t)}" for t, value in line] for line in lines
+            ]
+            found.append(Chart(title + " (log scale)" * y.logarithmic, x, y, shares, tips))
     return found
 
 
@@ -109,7 +117,7 @@ def _axis_for(key: str, low: float, high: float) -> Axis:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         powers = range(first, last + 1, math.ceil((last - first) / 5))
         return Axis(first, last, {10.0**power: f"{10.0**power:g}" for power in powers}, True)
-    if key == "test_accuracy":
+    if key in ("test_accuracy", "validation_accuracy"):
         return _linear(low, high, "%", scale=100)
     return _linear(min(low, 0) if key in _FROM_ZERO else low, high)
 

@@ -11,7 +11,9 @@ from partition.dsl.graph import Graph
 from partition.dsl.nodes import LayerNode
 from partition.planning.cut.spaces import Space, find_spaces
 
-_PIVOTS = 8
+# A pivot takes a search of the whole graph, so a large graph gets the fewest.
+_PIVOTS, _MOST_PIVOTS, _SEARCHED = 8, 48, 8_000_000
+_SMOOTHINGS = 4
 
 
 def place_sites(graph: Graph) -> dict[str, np.ndarray]:
@@ -45,17 +47,28 @@ def place_sites(graph: Graph) -> dict[str, np.ndarray]:
 
 
 def _embed(joined: sparse.csr_array) -> np.ndarray:
-    """The largest component is laid out, and the others follow it."""
+    """The largest component is laid out, and the others follow it in rows."""
     labels = csgraph.connected_components(joined, directed=False)[1]
     main = np.flatnonzero(labels == np.bincount(labels).argmax())
     distances: list[np.ndarray] = []
     pivot = main[0]
-    for _ in range(_PIVOTS):
+    for _ in range(min(max(_SEARCHED // max(joined.nnz, 1), _PIVOTS), _MOST_PIVOTS)):
         distances.append(csgraph.dijkstra(joined, indices=pivot, unweighted=True)[main])
         pivot = main[np.min(distances, 0).argmax()]
     squares = np.square(distances).T
     centred = squares - squares.mean(0) - squares.mean(1, keepdims=True) + squares.mean()
     found = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
-    places = np.repeat(found.max() + 1.0 + labels[:, None], 2, axis=1)
+    low, span = found.min(0), max(np.ptp(found, axis=0).max(), 1)
+    others = np.argsort(labels, kind="stable")
+    others = others[labels[others] != labels[main[0]]]
+    gap = span / np.sqrt(len(labels))
+    across = int(span / gap) + 1
+    row, column = divmod(np.arange(len(others)), across)
+    places = np.empty((len(labels), 2))
+    places[others] = low + gap * np.column_stack([column, -2 - row])
     places[main] = found
+    # Distances are whole numbers, so neighbours often get one place. Their own neighbours differ.
+    links = joined[main][:, main]
+    for _ in range(_SMOOTHINGS):
+        places[main] = (places[main] + links @ places[main]) / (1 + links.sum(1)[:, None])
     return places

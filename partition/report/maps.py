@@ -25,7 +25,7 @@ class Maps:
 
     def arrange(self, node: Node, values: np.ndarray) -> np.ndarray:
         """[row, column]: a value for each site, with -1 where there is no site."""
-        if (places := self._places.get(node.name)) is not None:
+        if (places := self.places.get(node.name)) is not None:
             return _by_place(values, places, self._placements[node.name].choice.parts)
         if len(node.grid) == 1:
             return _in_rows(values, max(math.isqrt(2 * len(values)), min(len(values), 16)))
@@ -47,10 +47,12 @@ class Maps:
         blocks = np.stack(groups).reshape(high, -1, *groups[0].shape)
         return blocks.transpose(2, 0, 3, 1).reshape(high * len(groups[0]), -1)
 
-    def note(self, place: Placement) -> str:
-        """How to read the picture, to follow the layer's name."""
+    def note(self, place: Placement, drawing: str = "") -> str:
+        """How to read the picture, or another `drawing`, to follow the layer's name."""
         node, notes = place.node, []
-        if node.name in self._places:
+        if drawing:
+            notes.append(drawing)
+        elif node.name in self.places:
             notes.append("a graph, part by part")
         elif len(node.grid) == 1:
             notes.append("a line, in rows")
@@ -61,7 +63,7 @@ class Maps:
         return f" ({'; '.join(notes)})" if notes else ""
 
     @cached_property
-    def _places(self) -> dict[str, np.ndarray]:
+    def places(self) -> dict[str, np.ndarray]:
         if not self._graph.edges:
             return {}
         from partition.report.layout import place_sites  # imports SciPy

@@ -2,73 +2,124 @@
 
 import json
 from html import escape
-from importlib.resources import files
-from itertools import chain
 from string import Template
+from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
 
 from partition.planning.advice import advise
-from partition.planning.cost.traffic import traffic_matrix
 from partition.planning.partitioning import Partitioning
-from partition.report import text
-from partition.report.charts import memory_chart, speedup_chart
-from partition.report.maps import Maps
-from partition.report.panels import pack, panels
+from partition.report import text, traffic
+from partition.report.charts import colour, memory_chart, speedup_chart
+from partition.report.markup import asset, key, table
+from partition.report.panels import Panel, pack, panels
 
 _MOST_BINS = 256
-_SHADES = 1000
+_MOST_PAIRS = 100_000  # beyond which each device lists only its largest peers
+_MOST_LAYER_BYTES = 500_000
 
 
-def plan_page(plan: Partitioning) -> str:
-    costs, maps = plan.costs, Maps(plan)
-    places, pictures, arrays = panels(plan, maps)
+def plan_page(plan: Partitioning, name: str = "") -> str:
+    maps, arrays = panels(plan)
+    moved = traffic.by_layer(plan)
+    between = traffic.pairs(
+        [x for own in moved.values() for x in own.halo + own.other], plan.devices
+    )
     bins = min(plan.devices, _MOST_BINS)
-    matrix = traffic_matrix([*chain(*costs.transfers.values())], plan.devices, bins)
+    matrix = traffic.matrix(between, plan.devices, bins)
     data = {
         "devices": plan.devices,
         "perHost": plan.hardware.devices_per_host,
-        "pictures": pictures,
+        "pictures": [panel.picture for panel in maps],
         "arrays": arrays,
-        "traffic": {
-            "bins": bins,
-            "most": matrix.max(),
-            "shades": _SHADES,  # of the square root, which keeps small messages in sight
-            "roots": pack(np.ceil(np.sqrt(matrix / max(matrix.max(), 1)) * _SHADES)),
-        },
+        "matrix": {"bins": bins, "most": matrix.max(), "sizes": pack(matrix)},
+        "peers": _peers(between, plan.devices),
+        "layers": _layers(moved, plan.devices),
     }
-    figures = (
-        f"<figure><figcaption><b>{escape(place.node.name)}</b> "
-        f"{'×'.join(map(str, place.node.shape))}{maps.note(place)}</figcaption>"
-        '<canvas class="map"></canvas><output></output></figure>'
-        for place in places
-    )
-    sentences = {
-        name: escape(getattr(text, name)(plan))
-        for name in ("headline", "bottleneck", "traffic", "memory", "recommendation")
-    }
+    fit = "good" if plan.costs.fits() else "bad"
+    verdict = zip(text.verdict(plan, advice=True).items(), (fit, "", ""), strict=True)
+    scripts = "decode.js", "maps.js", "traffic.js", "page.js"
     return Template(asset("page.html")).substitute(
-        **sentences,
-        style=asset("page.css"),
-        script=asset("page.js"),
-        data=json.dumps(data, separators=(",", ":")),  # numbers and base64 only
+        name=escape(name or text.outline(plan)),
+        headline=escape(text.headline(plan)),
+        verdict="".join(
+            f'<div class="{kind}"><dt>{label}</dt><dd>{escape(line)}</dd></div>'
+            for (label, line), kind in verdict
+        ),
+        options=table(text.option_rows(plan), marked="recommended"),
+        choice=text.CHOICE,
+        curve=table(text.curve_rows(plan)),
+        speedup_chart=speedup_chart(advise(plan)["curve"]),
+        memory_chart=memory_chart(text.memory_kinds(plan), plan.costs.capacity()),
+        causes=" ".join(key(colour(i), cause) for i, cause in enumerate(text.CAUSES.values())),
+        times=_times(plan),
+        layers=table([row[:-2] for row in text.layer_rows(plan)]),
+        traffic=escape(text.traffic(plan)),
         most=decimal(int(matrix.max())),
         last_device=plan.devices - 1,
-        figures="\n".join(figures) or "<p>Every device has all of every layer's result.</p>",
-        layers=table(text.layer_rows(plan)),
-        options=table(text.option_rows(plan)),
-        memory_chart=memory_chart(text.memory_kinds(plan), costs.capacity()),
-        speedup_chart=speedup_chart(advise(plan)["curve"]),
+        figures="\n".join(_figure(panel, moved[panel.place.node.name]) for panel in maps)
+        or "<p>No layer is split by its sites, so there is no map.</p>",
+        style=asset("page.css"),
+        script="\n".join(map(asset, scripts)),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 
-def asset(name: str) -> str:
-    return files("partition.report").joinpath(name).read_text("utf-8")
+def _figure(panel: Panel, moved: traffic.LayerTraffic) -> str:
+    node, halo = panel.place.node, traffic.needed(moved.halo)
+    return (
+        f"<figure><figcaption><b>{escape(node.name)}</b> {text.shape(node.shape)}{panel.note}, "
+        f"{f'halo {text.size(halo)}' if halo else 'no halo'}</figcaption>"
+        '<canvas class="map" role="img" aria-label="The owner of each site"></canvas>'
+        "<output></output></figure>"
+    )
 
 
-def table(rows: text.Rows) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+def _times(plan: Partitioning) -> str:
+    seconds = plan.costs.seconds()
+    slowest = max(seconds, key=lambda name: sum(seconds[name]))
+    rows, bars = [["layer", "time", *text.CAUSES.values(), ""]], []
+    for name, own in seconds.items():
+        parts = (text.duration(each) if each else "-" for each in own)
+        rows.append([name, text.duration(sum(own)), *parts, "slowest" * (name == slowest)])
+        widths = enumerate(each / sum(seconds[slowest]) for each in own)
+        bars.append(
+            "".join(f'<i style="width:{x:.2%};background:{colour(i)}"></i>' for i, x in widths)
+        )
+    return table(rows, marked="slowest", bars=bars)
 
-    return f"<table>{row('th', rows[0])}{''.join(row('td', cells) for cells in rows[1:])}</table>"
+
+def _peers(between: traffic.Pairs, devices: int) -> dict[str, Any]:
+    """The largest pairs, and each device's totals, from which the page knows the rest."""
+    sources, targets, sizes, spread = between
+    by_size = np.lexsort((-sizes, sources))
+    rank = np.arange(len(sizes)) - np.searchsorted(sources, sources)
+    most = len(sizes) if len(sizes) <= _MOST_PAIRS else max(_MOST_PAIRS // devices, 2)
+    kept = np.sort(by_size[rank < most])
+    arrays = {"sources": sources[kept], "targets": targets[kept], "sizes": sizes[kept]}
+    arrays |= {"sent": _total(sources, sizes, devices), "received": _total(targets, sizes, devices)}
+    return {name: pack(array) for name, array in arrays.items()} | {"spread": spread}
+
+
+def _layers(moved: dict[str, traffic.LayerTraffic], devices: int) -> dict[str, Any]:
+    """What each device receives. Past a size, the remaining layers are given as their means."""
+    arrays: dict[str, int] = {}
+
+    def received(every: list[Any]) -> dict[str, Any]:
+        if sum(map(len, arrays)) > _MOST_LAYER_BYTES:
+            return {"even": traffic.needed(every) / devices}
+        _, targets, sizes, spread = traffic.pairs(every, devices)
+        own = arrays.setdefault(pack(_total(targets, sizes, devices)), len(arrays))
+        return {"own": own, "even": spread}
+
+    rows = [
+        [name, received(own.halo), received(own.other)]
+        for name, own in moved.items()
+        if traffic.needed(own.halo + own.other)
+    ]
+    return {"rows": rows, "arrays": list(arrays)}
+
+
+def _total(owners: np.ndarray, sizes: np.ndarray, devices: int) -> np.ndarray:
+    return np.bincount(owners, sizes, devices).astype(float)

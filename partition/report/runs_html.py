@@ -6,7 +6,7 @@ from string import Template
 
 from partition.report.charts import colour, time_chart
 from partition.report.curves import charts, run_rows
-from partition.report.page import asset, table
+from partition.report.markup import asset, key, table
 from partition.report.text import count
 from partition.storage import SavedRun
 
@@ -17,7 +17,7 @@ def runs_page(runs: Sequence[SavedRun]) -> str:
         f"<section><h2>{escape(chart.title)}</h2>{time_chart(f'chart-{i}', chart, names)}</section>"
         for i, chart in enumerate(charts(runs))
     )
-    keys = (f'<span><b style="color:{colour(i)}">●</b> {x}</span>' for i, x in enumerate(names))
+    keys = (key(colour(i), str(run.path)) for i, run in enumerate(runs))
     return Template(asset("runs.html")).substitute(
         style=asset("page.css"),
         headline=names[0] if len(runs) == 1 else count(len(runs), "run"),

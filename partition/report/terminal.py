@@ -20,21 +20,32 @@ _MAP_ROWS, _MAP_COLUMNS = 8, 24
 _WIDE = 10_000  # nothing is wrapped or cut
 
 
-def plan_view(plan: Partitioning) -> RenderableType:
+def plan_view(plan: Partitioning, name: str = "", advice: bool = False) -> RenderableType:
     kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in text.memory_kinds(plan).items())
-    lines = text.traffic(plan), text.memory(plan), f"  {kinds}", text.bottleneck(plan)
-    layers = table(text.layer_rows(plan), left=3)
-    return Group(Text(text.headline(plan)), "", layers, "", *_map(plan), *map(Text, lines))
-
-
-def advice_view(plan: Partitioning) -> RenderableType:
+    verdict = text.verdict(plan, advice)
+    width = max(map(len, verdict)) + 2
     return Group(
-        Text(f"\nWays to use {text.count(plan.devices, 'device')}, with replicas in step:\n"),
+        Text(f"{name}: " * bool(name) + text.headline(plan)),
+        "",
+        *(Text.assemble((label.ljust(width), "bold"), line) for label, line in verdict.items()),
+        "",
+        table(text.layer_rows(plan), left=3),
+        "",
+        *_map(plan),
+        Text(text.traffic(plan)),
+        Text(f"Memory of each device: {kinds}."),
+        *(_advice(plan) if advice else ()),
+    )
+
+
+def _advice(plan: Partitioning) -> list[RenderableType]:
+    return [
+        Text(f"\nWays to use {text.count(plan.devices, 'device')}, with replicas under Sync:\n"),
         table(text.option_rows(plan)),
         Text("\nPredicted speed-up over one device:\n"),
         table(text.curve_rows(plan)),
-        Text(f"\n{text.recommendation(plan)}"),
-    )
+        Text(f"\n{text.CHOICE}"),
+    ]
 
 
 def plan_text(plan: Partitioning) -> str:

@@ -1,5 +1,6 @@
 """The tables and sentences that the terminal and the page share. All of them are plain text."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from rich.filesize import decimal
@@ -7,16 +8,26 @@ from rich.filesize import decimal
 from partition.planning.advice import advise
 from partition.planning.fitting import devices_to_fit
 from partition.planning.partitioning import Partitioning
+from partition.report.traffic import by_layer, needed
 
 # A title row, and then the rest.
 Rows = list[list[str]]
+Way = dict[str, Any]  # to divide devices into parts and replicas
 
+CHOICE = "Of the ways within 5% of the fastest, the one with the fewest replicas is chosen."
+CAUSES = {
+    "arithmetic": "arithmetic",
+    "memory": "memory",
+    "links": "links",
+    "latency": "latency",
+    "overhead": "fixed costs",
+}
 _WAITS = {
     "arithmetic": "arithmetic",
     "memory": "memory bandwidth",
     "links": "link bandwidth",
     "latency": "the latency of messages",
-    "overhead": "the fixed cost of each layer",
+    "overhead": "the fixed costs of a step and its layers",
 }
 
 
@@ -29,6 +40,14 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:,.{int(seconds * scale < 100)}f} {unit}"
 
 
+def scores(results: dict[str, Any], half: str) -> str:
+    """Those of one set of examples, as in "test accuracy 91.20%, auc 0.9731"."""
+    forms = {"accuracy": ".2%", "auc": ".4f", "r2": ".4f", "loss": "#.4g"}
+    found = ((name, results.get(f"{half}_{name}"), form) for name, form in forms.items())
+    text = ", ".join(f"{name} {value:{form}}" for name, value, form in found if value is not None)
+    return text and f"{half} {text}"
+
+
 def headline(plan: Partitioning) -> str:
     hosts = -(-plan.devices // plan.hardware.devices_per_host)
     devices = count(plan.devices, "device") + f" in {hosts:,} hosts" * (hosts > 1)
@@ -38,19 +57,49 @@ def headline(plan: Partitioning) -> str:
     ) + f", in {plan.dtype}" * (plan.dtype != "float32")
 
 
+def verdict(plan: Partitioning, advice: bool) -> dict[str, str]:
+    """What a reader came to learn, each sentence under a word or two."""
+    lines = {
+        "Fits" if plan.costs.fits() else "Does not fit": memory(plan),
+        "Speed": bottleneck(plan),
+    }
+    return lines | ({"Advice": recommendation(plan)} if advice else {})
+
+
+def outline(plan: Partitioning) -> str:
+    """For a model that has no name."""
+    outputs = plan.step.outputs
+    ends = (plan.graph.inputs, [plan.graph.nodes[name] for name in outputs])
+    given, made = (shape(first.shape) + " and more" * bool(rest) for first, *rest in ends)
+    return f"{count(len(plan.graph.layers), 'layer')} from {given} to {made}"
+
+
+def shape(sizes: Iterable[int]) -> str:
+    return "×".join(map(str, sizes))
+
+
+def size(number: float) -> str:
+    return decimal(round(number)) if number else "-"
+
+
 def layer_rows(plan: Partitioning) -> Rows:
-    rows = [["layer", "output", "split by", "parameters", "halo", "imbalance", "time"]]
-    for layer in plan.summary()["layers"]:
+    titles = "parameters", "halo", "other traffic", "imbalance", "time"
+    rows, layers = [["layer", "output", "split by", *titles, ""]], plan.summary()["layers"]
+    slowest = max(layers, key=lambda layer: layer["step_seconds"])
+    for layer, moved in zip(layers, by_layer(plan).values(), strict=True):
+        cause = CAUSES[max(layer["seconds"], key=layer["seconds"].get)]
         rows.append(
             [
                 layer["name"],
-                "×".join(map(str, layer["output_shape"])),
+                shape(layer["output_shape"]),
                 ("-" if layer["split"] == "none" else layer["split"])
                 + f", {layer['steps']:,} steps" * (layer["steps"] > 1),
                 f"{layer['parameters']:,}" if layer["parameters"] else "-",
-                decimal(layer["needed_bytes"]) if layer["needed_bytes"] else "-",
+                size(needed(moved.halo)),
+                f"{', '.join(moved.kinds)} {size(needed(moved.other))}".strip(),
                 f"{layer['imbalance']:.2f}",
                 duration(layer["step_seconds"]),
+                f"slowest: {cause}" * (layer is slowest),
             ]
         )
     return rows
@@ -91,27 +140,29 @@ def bottleneck(plan: Partitioning) -> str:
     worst = max(layers, key=lambda layer: layer["seconds"][wait])
     uneven = wait in ("arithmetic", "memory") and worst["imbalance"] > 1.1
     return (
-        f"Predicted step: {duration(total)}, limited by {_WAITS[wait]} "
-        f"({waits[wait] / total:.0%}), most of all in {worst['name']!r}"
+        f"Predicted step: {duration(total)} ({_speed(plan.batch_size / total)} examples/s), "
+        f"limited by {_WAITS[wait]} "
+        f"({waits[wait] / total:.0%})"
+        + f", most of all in {worst['name']!r}" * (wait != "overhead")
         + ", whose parts are uneven" * uneven
         + "."
     )
 
 
 def option_rows(plan: Partitioning) -> Rows:
-    advice = advise(plan)
-    rows = [["parts", "replicas", "total batch", "memory", "step", "examples/s", "speed-up", ""]]
-    for way in advice["options"]:
-        notes = ["data parallel"] * (way["parts"] == 1 < way["replicas"])
-        notes += ["recommended"] * (way == advice["recommended"])
-        notes += ["does not fit"] * (not way["fits"])
+    """The way that is recommended is among them, though it may use fewer devices."""
+    ways, best = advise(plan)["options"], _advised(plan)
+    rows = [["replicas × parts", "total batch", "memory", "step", "examples/s", "speed-up", ""]]
+    for way in [best, *ways] if best and best not in ways else ways:
+        notes = ["recommended"] * (way == best) + ["does not fit"] * (not way["fits"])
+        notes += ["data parallel"] * (way["parts"] == 1 < way["replicas"])
         rows.append(
             [
-                *(f"{n:,}" for n in (way["parts"], way["replicas"])),
+                f"{way['replicas']:,} × {way['parts']:,}",
                 f"{way['replicas'] * plan.batch_size:,}",
                 decimal(way["memory_bytes"]),
                 duration(way["step_seconds"]),
-                f"{way['examples_per_second']:,.{int(way['examples_per_second'] < 100)}f}",
+                _speed(way["examples_per_second"]),
                 f"{way['speedup']:,.1f}",
                 ", ".join(notes),
             ]
@@ -120,10 +171,10 @@ def option_rows(plan: Partitioning) -> Rows:
 
 
 def curve_rows(plan: Partitioning) -> Rows:
-    def speedup(way: dict[str, Any] | None) -> str:
+    def speedup(way: Way | None) -> str:
         return f"{way['speedup']:,.1f}" if way and way["fits"] else "-"
 
-    rows = [["devices", "parts only", "replicas only", "recommended", ""]]
+    rows = [["devices", "parts only", "replicas only", "chosen mix", ""]]
     for point in advise(plan)["curve"]:
         best = point["recommended"]
         ways = map(speedup, (point["parts_only"], point["replicas_only"], best))
@@ -132,23 +183,49 @@ def curve_rows(plan: Partitioning) -> Rows:
 
 
 def recommendation(plan: Partitioning) -> str:
-    advice = advise(plan)
-    best, useful = advice["recommended"], advice["useful_parts"]
+    advice, best = advise(plan), _advised(plan)
     if not best:
-        return f"No way to divide {count(plan.devices, 'device')} fits."
-    if (worth := advice["useful_devices"]) < plan.devices:
-        way = next(point["recommended"] for point in advice["curve"] if point["devices"] == worth)
-        use = f"Use only {count(worth, 'device')}, as {_division(way)}"
-        return f"{use}: {plan.devices:,} would gain little or nothing."
-    use = f"For {count(plan.devices, 'device')}, use {_division(best)}."
-    if useful == plan.devices:
-        gain = f"One replica by itself still gains at {count(useful, 'part')}."
-    else:
-        gain = (
-            f"One replica by itself gains little beyond {count(useful or best['parts'], 'part')}."
+        return (
+            f"No way to divide {count(plan.devices, 'device')} fits; use more, or smaller batches."
         )
-    return f"{use} {gain}"
+    if plan.devices == 1:
+        return "Plan for more devices to see what they would gain."
+    speed = f"{_speed(best['examples_per_second'])} examples/s"
+    if (worth := _devices(best)) < plan.devices:
+        how = f", as {_division(best)}" * (worth > 1)
+        more = _compared(advice["recommended"], best)
+        return f"Use only {count(worth, 'device')}{how} ({speed}): {plan.devices:,} would {more}."
+    use = f"For {count(plan.devices, 'device')}, use {_division(best)} ({speed})."
+    alone = {point["devices"]: point["parts_only"] for point in advice["curve"]}
+    if (useful := advice["useful_parts"]) in (None, plan.devices):
+        return use
+    more = _compared(alone[plan.devices], alone[useful])
+    enough = f"For one replica, {count(useful, 'part')} would do"
+    return f"{use} {enough}: {plan.devices:,} would {more}."
 
 
-def _division(way: dict[str, Any]) -> str:
+def _advised(plan: Partitioning) -> Way | None:
+    """The best way on the fewest devices that are worth having."""
+    advice = advise(plan)
+    points = (point for point in advice["curve"] if point["devices"] == advice["useful_devices"])
+    return next((point["recommended"] for point in points), None)
+
+
+def _compared(more: Way | None, fewer: Way) -> str:
+    if not (more and more["fits"]):
+        return "not fit"
+    if (ratio := more["speedup"] / fewer["speedup"]) < 0.99:
+        return f"be {min(1 - ratio, 0.99):.0%} slower"
+    return f"gain only {ratio - 1:.0%}" if ratio > 1.01 else "gain nothing"
+
+
+def _speed(examples: float) -> str:
+    return f"{examples:,.{int(examples < 100)}f}"
+
+
+def _devices(way: Way) -> int:
+    return way["parts"] * way["replicas"]
+
+
+def _division(way: Way) -> str:
     return f"{count(way['replicas'], 'replica')} of {count(way['parts'], 'part')}"

@@ -17,14 +17,16 @@ import numpy as np
 from flax import nnx
 
 from partition.backends.actors import LostError
-from partition.data import Examples, Position
+from partition.data import Position
 from partition.errors import ClusterError, TrainingError
 from partition.runtime.devices import to_parts
 from partition.runtime.network import program_of
 from partition.runtime.processes import everywhere, highest, is_first, several
 from partition.storage import RUN_FORMAT, RunFolder
-from partition.training.accuracy import accuracy
+from partition.storage.runs import Line
+from partition.training.checkpoint.resuming import Resumption
 from partition.training.checkpoint.saving import Saver, log
+from partition.training.evaluation import Best, Evaluation
 from partition.training.interrupts import Interrupts
 from partition.training.job import Job, Leaves, Outcome, Trainer
 from partition.training.progress import Display
@@ -38,16 +40,18 @@ class Course:
     """What the caller wants of a run, whatever its strategy."""
 
     epochs: int
-    test: Examples | None
+    patience: int | None
+    evaluate: Evaluation
     on_epoch: Callable[[Run], object] | None
     out: Path | None
     checkpoint_every: int | None
     facts: dict[str, Any]  # for the summary
+    verbose: bool
     kernel: str | None = None  # the replicas', if it is not that of the run's network
 
 
 class Epochs:
-    """`progress` is that of the checkpoint that the trainer has loaded, if it has.
+    """`resumption` has been loaded into the trainer.
 
     Several processes go through this together, so whatever only one may know is put to all. Only
     the first has the `folder`.
@@ -59,9 +63,10 @@ class Epochs:
         trainer: Trainer,
         course: Course,
         folder: RunFolder | None,
-        progress: dict[str, Any],
+        resumption: Resumption,
     ) -> None:
         self._job, self._trainer, self._course = job, trainer, course
+        progress, self._best, resumption.best = resumption.progress, resumption.best, None
         self._saver = saver = course.out and Saver(course.out, folder, job, trainer, progress)
         history = saver.history(progress["history"]) if saver and progress else []
         self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
@@ -75,14 +80,18 @@ class Epochs:
         self._interrupts = Interrupts(bool(saver) or jax.distributed.is_initialized(), bool(saver))
         self._interrupts.deferring = several()  # one that left alone would keep the others waiting
         done = self.run.epoch * len(job.examples) + self._tally.start
-        self._display = Display(course.epochs, len(job.examples), self.run.epoch, done, is_first())
+        shown = bool(course.verbose) and is_first()
+        self._display = Display(course.epochs, len(job.examples), self.run.epoch, done, shown)
 
     def go(self) -> Run:
         run, saver = self.run, self._saver
         if saver and self._ended() and (summary := saver.summary()):
             self._display.say(f"{saver.path} has ended with epoch {run.epoch}; nothing to do")
             run.summary = summary
+            if self._best and "best_epoch" in summary:
+                run.network.set_weights(self._best.weights)
             return run
+        self._best = self._best if self._course.patience else None
         if run.step:
             self._display.say(f"resuming after {run.epoch} of {self._course.epochs} epochs")
         for name, was in self._settings_before.items():
@@ -106,9 +115,12 @@ class Epochs:
 
     def _ended(self) -> str | None:
         """Why the run is over, if it is."""
+        patience, waited = self._course.patience, self.run.epoch
+        waited -= self._best.epoch if self._best else waited
         reasons = {
             "converged": self._converged and not self._tally.start,
             "stopped": self.run._stopped and not self._tally.start,
+            "patience": patience and waited >= patience and not self._tally.start,
             "epochs": self.run.epoch >= self._course.epochs,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
@@ -193,12 +205,13 @@ class Epochs:
         self._save_network()
         leaves = self._job.leaves(run.network)
         try:
-            line = self._tally.line(run) | {"test_accuracy": self._test()}
+            measured = self._course.evaluate()
+            line, best = self._tally.line(run) | measured, self._better(measured)
             run.epoch, self._tally = run.epoch + 1, Tally()
             run.history.append(line)
             if self._saver:
                 self._saver.log(line)
-            self._summarise(line["test_accuracy"])
+            self._summarise(measured)
             self._call_back(leaves)
         except BaseException:
             # A fault in the test data or in the caller's code loses no step, and changes no weight.
@@ -207,6 +220,7 @@ class Epochs:
                 self._checkpoint(before)
             raise
         del leaves  # of which the trainer may have made a copy
+        self._best = best
         self._display.end_epoch(line)
         if not every or run.step % every == 0 or self._ended():
             self._checkpoint(self._progress())
@@ -224,19 +238,24 @@ class Epochs:
         if changed:
             self._converged = False
             self._save_network()
-            self._summarise(self._test())
+            self._summarise(self._course.evaluate())
 
-    def _test(self) -> float | None:
-        return None if self._course.test is None else accuracy(self.run.network, self._course.test)
+    def _better(self, measured: Line) -> Best | None:
+        """The best epoch, which may be the one that is ending."""
+        loss, best = measured.get("validation_loss"), self._best
+        lower = loss is not None and (best is None or loss < best.loss)
+        if not (self._course.patience and highest(lower)):
+            return best
+        return Best(self.run.epoch + 1, measured["validation_loss"], self.run.network.get_weights())
 
-    def _summarise(self, test_accuracy: float | None) -> None:
+    def _summarise(self, measured: Line) -> None:
         run, last = self.run, self.run.history[-1]
         results = {
             "kernel": self._course.kernel or program_of(run.network).backend.name,
             "epochs": run.epoch,
             "steps": run.step,
             "loss": last["loss"],
-            "test_accuracy": test_accuracy,
+            **measured,
             "seconds": last["seconds"],
             "examples_per_second": last["examples"] / last["seconds"],
             "rejected": sum(line.get("rejected", 0) for line in run.history),
@@ -246,10 +265,13 @@ class Epochs:
         run.summary = RUN_FORMAT.stamp(self._course.facts | results)
 
     def _finish(self) -> None:
-        if not self.run.summary:  # it was killed after its last checkpoint
-            self._summarise(self._test())
+        if best := self._best:  # the checkpoint keeps the last weights, from which a run goes on
+            self.run.network.set_weights(best.weights)
+            self._display.say(f"keeping epoch {best.epoch}, which had the lowest validation loss")
+        if best or not self.run.summary:  # or it was killed after its last checkpoint
+            self._summarise(self._course.evaluate())
             self._save_network()
-        self.run.summary["ended"] = self._ended()
+        self.run.summary |= {"ended": self._ended()} | ({"best_epoch": best.epoch} if best else {})
         if self._saver:
             self._wait_for_saver()
             self._saver.finish(self.run.summary)
@@ -270,7 +292,7 @@ class Epochs:
     def _checkpoint(self, progress: dict[str, Any]) -> None:
         if self._saver:
             with self._interrupts.saving():
-                self._saver.save(progress)
+                self._saver.save(progress, self._best)
 
     def _wait_for_saver(self, alone: bool = False) -> None:
         if self._saver and not self._interrupts.impatient:

@@ -1,17 +1,16 @@
 """`train`: checks its arguments, opens the data and the run's folder, and starts the strategy."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
-from partition.data import Examples, Labels, open_data
 from partition.dsl import BatchNorm, Model
 from partition.dsl.graph import graph_of
 from partition.dsl.inputs import check_weights
@@ -22,14 +21,16 @@ from partition.runtime import Network
 from partition.runtime.devices import keep_to_cpu
 from partition.runtime.processes import everywhere, is_first, on_first, several
 from partition.storage import RunFolder
-from partition.training.accuracy import has_classes
 from partition.training.capacity import check_capacity
 from partition.training.checkpoint.recovery import Recovering
 from partition.training.checkpoint.resuming import Resumption
+from partition.training.datasets import Wishes, open_datasets
 from partition.training.epochs import Course, Epochs
+from partition.training.evaluation import Evaluation
 from partition.training.interrupts import repeating_lost_interrupts
 from partition.training.job import Job
 from partition.training.losses import Loss, choose_loss
+from partition.training.metrics import checked_metrics
 from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.named import named_optimizer
 from partition.training.run import Run
@@ -55,6 +56,12 @@ def train(
     weights: Mapping[str, Mapping[str, Any]] | None = None,
     trainable: str | Collection[str] | None = None,
     test_data: Any = None,
+    validation_data: Any = None,
+    metrics: str | Collection[str] = (),
+    patience: int | None = None,
+    class_weight: str | Sequence[float] | Mapping[int, float] | None = None,
+    ignore_label: float | None = None,
+    verbose: bool = True,
     on_epoch: Callable[[Run], object] | None = None,
     backend: str = "threads",
     address: str | None = None,
@@ -70,6 +77,11 @@ def train(
     `loss` is a name, or `f(net, batch)` with one value for each example. The default optimiser is
     Adagrad. `weights` starts some or all layers from given values, and `trainable` names the layers
     that may change. `on_epoch(run)` is called after each epoch. `kernel` is as for `Network`.
+
+    Each epoch measures the loss on `validation_data`, and the `metrics` ("accuracy", "auc", "r2")
+    on that and on `test_data`. After `patience` epochs without a lower validation loss, the run
+    ends with its best weights. `class_weight` is "balanced" or a number for each class, and labels
+    equal to `ignore_label` count nowhere. `verbose=False` shows no progress.
 
     `backend="ray"` runs replicas and shards on the Ray cluster at `address` or RAY_ADDRESS, or else
     on a private local one. After `jax.distributed.initialize()`, `Sync` spans all processes.
@@ -96,6 +108,11 @@ def train(
     _check_backend(backend, address, strategy, plan.devices)
     if not (on_epoch is None or callable(on_epoch)):
         raise UsageError(f"on_epoch is {on_epoch!r}; give a function that takes the run")
+    if not isinstance(verbose, numbers.Integral):
+        raise UsageError(f"verbose is {verbose!r}; give True or False")
+    patience = None if patience is None else whole_number("patience", patience)
+    metrics = checked_metrics(metrics)
+    wishes = Wishes(validation_data, test_data, metrics, class_weight, ignore_label, bool(patience))
     optimizer = _choose_optimizer(optimizer, strategy)
     if isinstance(strategy, Sandblaster) and plan.dtype != "float32":
         raise UsageError(
@@ -113,7 +130,7 @@ def train(
             inside(plan), strategy, best, frozen, here=backend == "threads", kernel=kernel
         )
         folder = RunFolder(path, inside(plan), resume) if path and is_first() else None
-        examples, test = _open(plan.model, data, test_data, labels)
+        examples, loss, validation, test = open_datasets(plan.model, data, loss, labels, wishes)
     job = Job(plan, examples, loss, optimizer, seed, start, frozen, kernel)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
@@ -138,8 +155,11 @@ def train(
             trainer = Recovering(job, trainer)
             theirs = kernel if kernel == "cuda" else actors.kernel
         resumption.load_into(trainer)
-        course = Course(epochs, test, on_epoch, path, checkpoint_every, facts, theirs)
-        run = Epochs(job, trainer, course, folder, resumption.progress).go()
+        evaluate = Evaluation(job, trainer.network, validation, test)
+        course = Course(
+            epochs, patience, evaluate, on_epoch, path, checkpoint_every, facts, verbose, theirs
+        )
+        run = Epochs(job, trainer, course, folder, resumption).go()
     if is_first():
         _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
     return run
@@ -224,26 +244,3 @@ def _warn_of_lagging_statistics(model: Model, steps: int, settled: set[str]) -> 
                 100 * node.layer.momentum**steps,
             )
             return
-
-
-def _open(
-    model: Model, data: Any, test_data: Any, labels: Labels | None
-) -> tuple[Examples, Examples | None]:
-    """The training examples, and the test examples if an accuracy can be measured on them."""
-    sources = open_data(data, "data")
-    if "train" not in sources:
-        raise UsageError(f"{data} has only test examples; add x_train and y_train")
-    examples = Examples(sources["train"], graph_of(model), "the training data", labels)
-    test = sources.get("test")
-    if test_data is not None:
-        given = open_data(test_data, "test_data", examples.first_id)
-        test = given["test" if "test" in given else "train"]
-    if test is None:
-        return examples, None
-    checked = Examples(test, graph_of(model), "the test data", labels)
-    if labels.kind != "values" if labels else has_classes(model, checked[np.arange(1)]):
-        return examples, checked
-    logging.getLogger("partition").warning(
-        "The test data is not used: its 'y' is not class numbers, so it gives no accuracy."
-    )
-    return examples, None

@@ -1,6 +1,7 @@
 """Losses, each `f(net, batch)` with one value for each example."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast, get_args
 
 import jax
@@ -17,31 +18,43 @@ from partition.runtime import Network
 Loss = Callable[[Network, dict[str, Array]], Array]
 
 
-def _mean(losses: Array) -> Array:
+def mean_by_example(losses: Array) -> Array:
     return losses.mean(tuple(range(1, losses.ndim)))  # a reshape would gather what lies in slabs
 
 
-def cross_entropy(net: Network, batch: dict[str, Array]) -> Array:
-    """Of logits on the last axis against class numbers, averaged over any grid."""
-    return _mean(optax.softmax_cross_entropy_with_integer_labels(net(batch), batch["y"]))
+def _cross_entropy(net: Network, batch: dict[str, Array]) -> Array:
+    """Of logits on the last axis against class numbers."""
+    return optax.softmax_cross_entropy_with_integer_labels(net(batch), batch["y"])
 
 
-def binary_cross_entropy(net: Network, batch: dict[str, Array]) -> Array:
-    """Of each logit by itself, averaged over the outputs."""
+def _binary_cross_entropy(net: Network, batch: dict[str, Array]) -> Array:
+    """Of each logit by itself."""
     logits, y = net(batch), batch["y"]
-    y = y if y.ndim == logits.ndim else jax.nn.one_hot(y, logits.shape[-1])
-    return _mean(optax.sigmoid_binary_cross_entropy(logits, y))
+    if y.ndim == logits.ndim:
+        return optax.sigmoid_binary_cross_entropy(logits, y)
+    return optax.sigmoid_binary_cross_entropy(logits, jax.nn.one_hot(y, logits.shape[-1])).mean(-1)
 
 
-def squared_error(net: Network, batch: dict[str, Array]) -> Array:
-    """Averaged over the outputs."""
-    return _mean((net(batch) - batch["y"]) ** 2)
+def _squared_error(net: Network, batch: dict[str, Array]) -> Array:
+    return (net(batch) - batch["y"]) ** 2
 
+
+@dataclass(frozen=True)
+class Named:
+    """The mean over an example's labels of a function that gives a loss for each."""
+
+    by_label: Loss
+
+    def __call__(self, net: Network, batch: dict[str, Array]) -> Array:
+        return mean_by_example(self.by_label(net, batch))
+
+
+cross_entropy = Named(_cross_entropy)
 
 _NAMED: dict[str, tuple[Loss, Kind]] = {
     "cross_entropy": (cross_entropy, "classes"),
-    "binary_cross_entropy": (binary_cross_entropy, "probabilities"),
-    "squared_error": (squared_error, "values"),
+    "binary_cross_entropy": (Named(_binary_cross_entropy), "probabilities"),
+    "squared_error": (Named(_squared_error), "values"),
 }
 
 

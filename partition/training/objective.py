@@ -1,5 +1,7 @@
 """A network's loss as a pure function of its weights, and an optimiser's step on them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,7 +41,17 @@ class Objective:
 
         With `examples`, it is the batch's share of the mean over that many.
         """
+        mean_loss = self._mean_loss(leaves, tables, batch, examples, training=True)
+        (loss, running), gradient = jax.value_and_grad(mean_loss, has_aux=True)(leaves.trained)
+        return loss, gradient, running
 
+    def loss(self, leaves: Leaves, tables: Any, batch: Batch, examples: int | None = None) -> Array:
+        """The same loss, in inference mode."""
+        return self._mean_loss(leaves, tables, batch, examples, training=False)(leaves.trained)[0]
+
+    def _mean_loss(
+        self, leaves: Leaves, tables: Any, batch: Batch, examples: int | None, training: bool
+    ) -> Callable[[ByLayer], tuple[Array, ByLayer]]:
         def mean_loss(trained: ByLayer, whole: bool = False) -> tuple[Array, ByLayer]:
             arrays, feeds = unpack(batch.arrays)
             if whole:
@@ -47,6 +59,8 @@ class Objective:
             network = self._network(leaves._replace(trained=trained), tables, batch.step)
             mode = Mode((), self._summing, "whole" if whole else "sharded", self._job.pulled)
             start_step(network, self._job.frozen, feeds, mode)
+            if not training:
+                network.eval()
             losses = call_loss(self._job, network, dict(arrays))
             size = len(next(iter(arrays.values())))
             if jnp.shape(losses) != (size,):
@@ -59,9 +73,7 @@ class Objective:
             return total / count, self._job.leaves(network).running
 
         whole = self._in_slabs_on_cpus and _has_fft(jax.make_jaxpr(mean_loss)(leaves.trained))
-        differentiated = jax.value_and_grad(mean_loss, has_aux=True)
-        (loss, running), gradient = differentiated(leaves.trained, whole)
-        return loss, gradient, running
+        return partial(mean_loss, whole=whole)
 
     def _network(self, leaves: Leaves, tables: Any, step: int) -> Network:
         """Its dropout masks depend on the seed and the step alone."""

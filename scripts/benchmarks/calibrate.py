@@ -50,6 +50,7 @@ def calibrate(times: np.ndarray) -> pt.Hardware:
         "devices_per_host": cores,
         "memory": device_memory() / cores,
         "link_bandwidth": _link(),
+        "step_latency": 0,  # which those steps leave out
     }
     ones = pt.Hardware("cpu", flops=1, memory_bandwidth=1, link_latency=1, layer_latency=1, **known)
     waits = np.array([np.sum([*inside(plan).costs.seconds().values()], 0) for plan in probes(ones)])
@@ -58,7 +59,7 @@ def calibrate(times: np.ndarray) -> pt.Hardware:
     factors = nnls(terms / terms.max(0), 1 - shares[:, 2])[0] / terms.max(0)
     flop, byte, message, layer = np.maximum(factors, 1e-15)
     found = {"flops": 1 / flop, "memory_bandwidth": 1 / byte}
-    found |= {"link_latency": message, "layer_latency": layer}
+    found |= {"link_latency": message, "layer_latency": layer, "step_latency": _start(times[-2:])}
     rounded = {key: float(f"{value:.2g}") for key, value in (known | found).items()}
     return pt.Hardware("cpu", **rounded | {"devices_per_host": cores})
 
@@ -84,6 +85,21 @@ def _training_step(plan: pt.Plan) -> Callable[[], None]:
         _, *state[:] = jax.block_until_ready(step.run(*state, step.fixed, batch))
 
     return run
+
+
+def trained_seconds(plan: pt.Plan) -> float:
+    """A step of `pt.train` in its fastest epoch, with reading and feeding its batch."""
+    steps = 50
+    data = random_batch(plan, steps * plan.batch_size).arrays
+    run = pt.train(plan, data, epochs=10, loss=probe_job(plan).loss, verbose=False)
+    return plan.batch_size / max(line["examples_per_second"] for line in run.history)
+
+
+def _start(bare: np.ndarray) -> float:
+    """What training adds for each device to the `bare` steps of the smallest probes."""
+    plans = probes()[-2:]
+    added = sum(map(trained_seconds, plans)) - bare.sum()
+    return max(added, 0) / sum(plan.devices for plan in plans)
 
 
 def _link(size: int = 8 << 20) -> float:

@@ -10,12 +10,15 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from calibrate import calibrate, least_seconds, probes
+from calibrate import calibrate, least_seconds, probes, trained_seconds
 
 import partition as pt
 from partition.runtime.devices import keep_to_cpu
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
 from partition.verification.targets import absent_mesh
+
+# A shorter step is timed within pt.train, since feeding its batch is much of its time.
+_SHORT_SECONDS = 0.05
 
 # With the arguments that make a model small enough to run in 8 GB.
 ZOO: dict[str, dict[str, Any]] = {
@@ -66,7 +69,10 @@ def timed() -> bool:
     print("model            devices   predicted, ms   measured, ms   ratio")
     worst = 0.0
     for (name, devices), found in zip(cases, times, strict=False):
-        predicted = planned(name, devices, hardware, **ZOO[name]).summary()["step_seconds"]
+        plan = planned(name, devices, hardware, **ZOO[name])
+        predicted = plan.summary()["step_seconds"]
+        if found < _SHORT_SECONDS:
+            found = trained_seconds(plan)
         worst = max(worst, abs(predicted / found - 1))
         print(
             f"{name:18} {devices:5} {predicted * 1e3:15.2f} {found * 1e3:14.2f} "

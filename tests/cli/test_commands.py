@@ -125,7 +125,7 @@ def test_a_users_file_with_its_own_function(partition, tmp_path):
         ("train digits --data digits --out run --optimizer adan", "did you mean 'adam'"),
         ("train digits --data digits --out run --learning-rate 0", "learning rate is 0.0"),
         ("train digits --data digits --out run --devices 5000", "the limit is 256"),
-        ("predict run --data set.npz --out y.npy", "as one array with np.save"),
+        ("predict run --data set.npz --out y.csv", "end it in .npy"),
         ("evaluate nowhere --data digits", "nowhere does not exist"),
         ("predict run --data nowhere.npy --out y.npy", "nowhere.npy does not exist"),
     ],

@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 from cases import network, output_and_gradients
-from distributed import FACTORED, MODEL, X, Y, train
+from distributed import FACTORED, MODEL, VALIDATED, X, Y, train
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
@@ -85,6 +85,11 @@ def signalled():
 def resumed():
     kept = sorted(path.name for path in Path().glob("broken/checkpoints/*"))
     return result(train(out="broken", resume=True)) | {"kept": kept}
+
+
+def validated():
+    train(out="validated", **VALIDATED | {"epochs": 2})
+    return result(train(out="validated", resume=True, **VALIDATED))
 
 
 def stopped_by_one():
@@ -166,6 +171,7 @@ def shards_called():
 outcomes = {}
 for trial in (
     *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
+    validated,
     *(bad_data, bad_test_data, random_data, leaving, signalled_last, full_disk, occupied),
     *(asynchronous, uneven, shards_called, signalled_without_a_folder, public_state),
 ):

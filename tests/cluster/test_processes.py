@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import assert_close, network, output_and_gradients
-from distributed import FACTORED, MODEL, X, train
+from distributed import FACTORED, MODEL, VALIDATED, X, train
 
 import partition as pt
 
@@ -142,3 +142,11 @@ def test_an_optimiser_that_needs_whole_weights_spans_processes(outcomes):
     expected = train(devices=1, epochs=2, optimizer=FACTORED).network.get_weights()
     for run in outcomes["public_state"]:
         assert_close(run["weights"]["logits"], expected["logits"])
+
+
+def test_both_validate_and_stop_as_one_process_does(outcomes):
+    expected = train(devices=1, **VALIDATED)
+    for found in outcomes["validated"]:
+        assert_close(found["weights"], expected.network.get_weights(), 1e-5)
+        for key in ("epochs", "best_epoch", "validation_loss", "validation_auc"):
+            assert found["summary"][key] == pytest.approx(expected.summary[key], 1e-3)

@@ -86,9 +86,11 @@ def test_a_sparse_input_outlives_a_replica_and_a_shard(cluster, tmp_path):
     model, x = pt.Model(ids, pt.Dense(4)(ids)), sparse.random_array((len(Y), 5000), rng=0).tocsr()
     faults = {9: "kill replica", 20: "kill shard"}
     data = Logged(tmp_path / "log", faults, cluster.pid, (x, Y))
-    options = {"epochs": 3, "batch_size": 8, "strategy": IN_TURN}
+    options = {"epochs": 3, "batch_size": 8, "strategy": IN_TURN, "class_weight": [1, 2, 3, 4]}
+    options |= {"validation_data": (x, 3 - Y), "patience": 5}
     run = pt.train(model, data, backend="ray", **options)
     same(run, pt.train(model, (x, Y), **options))
+    assert run.summary["best_epoch"] == 1
     assert run.summary["failed_replicas"] == 1 and run.summary["lost_updates"] > 0
 
 

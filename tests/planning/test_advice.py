@@ -76,3 +76,11 @@ def test_pins_are_named_if_they_alone_are_why_a_plan_does_not_fit():
     hardware = pt.Hardware("h100", memory=memory)
     pinned = pt.plan(model, 4, 32, hardware=hardware, owners={"a": 0})
     assert "without pinned owners it would" in str(pinned)
+
+
+def test_a_step_costs_the_host_a_time_for_each_of_its_devices():
+    def seconds(devices, latency):
+        hardware = pt.Hardware("h100", step_latency=latency, devices_per_host=4)
+        return pt.plan(digits.model, devices, 32, hardware=hardware).summary()["step_seconds"]
+
+    assert [seconds(n, 1) - seconds(n, 0) for n in (1, 2, 8)] == pytest.approx([1, 2, 4])

@@ -47,7 +47,7 @@ def test_parts_that_talk_share_a_host():
         ("flops=1e6", "arithmetic"),
         ("memory_bandwidth=1e4", "memory bandwidth"),
         ("link_bandwidth=1e2", "link bandwidth"),
-        ("layer_latency=1", "the fixed cost of each layer"),
+        ("layer_latency=1", "the fixed costs of a step and its layers"),
         ("link_latency=1", "the latency of messages"),
     ],
 )

@@ -1,12 +1,17 @@
+import base64
 import html
 import re
+import zlib
+from importlib import import_module
 
 import numpy as np
+import pytest
 
 import partition as pt
 from partition.plans import inside
-from partition.report import advice_view, plan_view, show
+from partition.report import plan_view, show, traffic
 from partition.report.page import plan_page
+from partition.report.panels import panels
 
 
 def test_the_table_has_a_row_for_each_layer_and_keeps_names_as_text(capsys):
@@ -15,9 +20,12 @@ def test_the_table_has_a_row_for_each_layer_and_keeps_names_as_text(capsys):
     plan = pt.plan(model, 2, 10)
     lines = str(plan).splitlines()
     assert lines[0] == "15,000 parameters on 2 devices (cpu), batch size 10"
-    assert lines[4].split()[:-2] == [*name.split(), "1000×2", "outputs", "8,000", "-", "1.00"]
+    assert lines[2].startswith("Fits ") and lines[3].startswith("Speed ")
     # One site each way, of 2 features and 10 examples, forward and backward; then the loss.
-    assert lines[5].split()[:-2] == ["b", "1000×1", "outputs", "7,000", "328", "bytes", "1.00"]
+    first, second = (" ".join(line.split()) for line in lines[7:9])
+    assert first.startswith(f"{name} 1000×2 outputs 8,000 320 bytes - 1.00")
+    assert second.startswith("b 1000×1 outputs 7,000 - sums 8 bytes 1.00")
+    assert f"{first} {second}".count("slowest") == 1
     assert f"Owners of '{name}' (a line, in rows):" in lines
     show(plan_view(inside(plan)))
     assert capsys.readouterr().out == f"{plan}\n"
@@ -37,10 +45,27 @@ def test_the_map_shows_the_owners_and_a_terminal_gets_a_colour_for_each(capsys, 
     assert len({*cells}) == len({colour for colour, _ in cells}) == 4
 
 
-def test_advice_says_when_fewer_devices_are_as_fast(capsys):
+def test_the_verdict_comes_first_and_the_table_marks_what_it_advises(capsys):
     model = pt.sequential((8, 1), pt.Local(1, 3), pt.Local(1, 3))
-    show(advice_view(inside(pt.plan(model, 4, 1, hardware="h100,link_latency=1"))))
-    assert "Use only 1 device, as 1 replica of 1 part: 4 would gain" in capsys.readouterr().out
+    show(plan_view(inside(pt.plan(model, 4, 1, hardware="h100,link_latency=1")), "m.py", True))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("m.py: 64 parameters")
+    assert re.fullmatch(r"Advice +Use only 1 device .*: 4 would be 99% slower.", lines[4])
+    assert [line.split()[:3] for line in lines if "recommended" in line] == [["1", "×", "1"]]
+
+
+@pytest.mark.parametrize("name", ["deepface", "le_autoencoder", "gat", "connectome"])
+def test_halos_and_other_traffic_add_up_and_agree_with_the_maps(name):
+    plan = inside(pt.plan(import_module(f"partition.models.{name}").model, 6, 8, hardware="h100"))
+    moved = traffic.by_layer(plan)
+    every = [x for own in moved.values() for x in own.halo + own.other]
+    assert traffic.needed(every) == plan.summary()["needed_bytes"]
+    matrix = traffic.matrix(traffic.pairs(every, 6), 6, 4)
+    assert matrix.sum() == pytest.approx(traffic.needed(every))
+    found, arrays = panels(plan)
+    for place, _, picture in found:
+        fetched = any(zlib.decompress(base64.b64decode(arrays[picture["haloSites"]])))
+        assert (fetched or picture["gathered"]) == bool(moved[place.node.name].halo)
 
 
 def test_a_notebook_gets_the_same_text_in_colour():
@@ -58,4 +83,4 @@ def test_a_network_on_a_graph_and_in_time_is_drawn():
     assert "outputs, 20 steps" in str(pt.plan(connectome.model, 4, 1))
     page = plan_page(inside(pt.plan(meshgraphnet.model, 4, 1)))
     assert 2 <= page.count("<figcaption>") <= 6
-    assert "a graph, part by part" in page
+    assert "(a graph)" in page

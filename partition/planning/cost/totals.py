@@ -41,13 +41,19 @@ class Costs:
         return sum(self.memory) <= self.capacity(replicas)
 
     def seconds(self, replicas: int = 1) -> dict[str, Seconds]:
-        """By layer. They share the time of mapping memory by how much they read and write."""
+        """By layer. They share the time of mapping memory by how much they read and write, and
+        evenly the time in which a host gives each of its devices a batch and starts its step."""
         clock = Clock(self._devices, self._batch, self._hardware, self._dtype, replicas)
         step = self._step
         layers = {k: clock.layer(own, k in step.recomputed) for k, own in step.layers.items()}
         mapping = clock.mapping(max(self.temporary_bytes - REUSED_BYTES, 0))
         factor = 1 + mapping / sum(each.memory for each in layers.values())
-        return {name: each._replace(memory=each.memory * factor) for name, each in layers.items()}
+        fed = min(self._devices * replicas, self._hardware.devices_per_host)
+        start = fed * self._hardware.step_latency / len(layers)
+        return {
+            name: each._replace(memory=each.memory * factor, overhead=each.overhead + start)
+            for name, each in layers.items()
+        }
 
     def step_seconds(self, replicas: int = 1) -> float:
         """Of replicas in step, which sum each part's gradients."""

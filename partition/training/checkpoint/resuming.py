@@ -12,6 +12,7 @@ from partition.dsl.description import restore
 from partition.errors import UsageError
 from partition.runtime.processes import on_first
 from partition.storage import Checkpoint, RunFolder
+from partition.training.evaluation import Best
 from partition.training.job import Job, Trainer
 
 
@@ -31,6 +32,7 @@ class Resumption:
     def __init__(self, folder: RunFolder | None, job: Job) -> None:
         self._checkpoint: Checkpoint | None = None
         self.progress = on_first(lambda _: self._find(folder, job))
+        self.best: Best | None = None  # once it is loaded
 
     def state_names(self) -> list[str]:
         return [*_Group(self._checkpoint, "state")] if self.progress else []
@@ -42,6 +44,10 @@ class Resumption:
                 trainer.network.set_weights({layer: dict(weights)})
             trainer.adopt(changed=True)
             trainer.restore(_Group(self._checkpoint, "state"))
+        if best := self.progress.get("best"):
+            layers = trainer.network.layers
+            own = {k: dict(_Group(self._checkpoint, f"best weights of {k}")) for k in layers}
+            self.best = Best(best["epoch"], best["loss"], own)
         self._checkpoint = None  # with the arrays that it has read
 
     def _find(self, folder: RunFolder | None, job: Job) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from partition.storage import LazyArrays, RunFolder
 from partition.storage.runs import Line
 from partition.training.capacity import has_room_for_a_copy
 from partition.training.checkpoint.resuming import identity
+from partition.training.evaluation import Best
 from partition.training.job import Job, Trainer
 
 PERIOD_SECONDS = 600.0  # within an epoch, unless the caller asks for every so many steps
@@ -91,7 +92,7 @@ class Saver:
     def finish(self, summary: dict[str, Any]) -> None:
         self._write("the summary", lambda _: self._folder.finish(summary))
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def save(self, progress: dict[str, Any], best: Best | None) -> None:
         """Training may go on at once, unless there is no room for a copy of the arrays."""
         if (moment := _moment(progress)) == self._taken or not self._begun:
             return self.wait()
@@ -103,7 +104,12 @@ class Saver:
             groups[f"weights of {layer}"] = {
                 name: partial(layout.gather, leaves[name]) for name, layout in layouts.items()
             }
-        arrays = len(jax.tree.leaves(groups)) / len(jax.tree.leaves(groups | {"state": {}}))
+        weights = len(jax.tree.leaves(groups | {"state": {}}))
+        if best:
+            progress = progress | {"best": {"epoch": best.epoch, "loss": best.loss}}
+            for layer, own in best.weights.items():
+                groups[f"best weights of {layer}"] = {name: x.view for name, x in own.items()}
+        arrays = len(jax.tree.leaves(groups)) / weights
         background = has_room_for_a_copy(int(4 * network.plan.model.num_parameters * arrays))
 
         def write(ask: Callable[[tuple[str, str]], np.ndarray]) -> None:

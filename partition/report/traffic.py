@@ -1,0 +1,100 @@
+"""A plan's traffic as its views show it: halos apart from the rest, and device by device.
+
+A halo is always counted on the layer whose result is fetched.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from partition.ir.links import Link
+from partition.ir.moves import AllGather, AllToAll, Exchange, Move, Transfer
+from partition.ir.operations import Compute, Operation
+from partition.ir.placement import Split
+from partition.planning.cost.traffic import transfers
+from partition.planning.partitioning import Partitioning
+
+
+@dataclass
+class LayerTraffic:
+    halo: list[Transfer] = field(default_factory=list)
+    other: list[Transfer] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)  # of the other
+
+
+class Pairs(NamedTuple):
+    """The bytes of a step, for each two devices with messages of their own."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    sizes: np.ndarray
+    spread: float  # what each device sends, and receives, in collectives
+
+
+def needed(every: list[Transfer]) -> int:
+    return sum(transfer.needed for transfer in every)
+
+
+def halo_links(plan: Partitioning) -> dict[str, list[Link]]:
+    """For each layer, the links by which its sites are read."""
+    links: dict[str, list[Link]] = {name: [] for name in plan.graph.nodes}
+    for name, compute in plan.step.computes.items():
+        for link in compute.links:
+            links[link.source.name].append(link)
+        if compute.inner and compute.place.split is not Split.FEATURES:
+            links[name].append(compute.inner)
+    return links
+
+
+def by_layer(plan: Partitioning) -> dict[str, LayerTraffic]:
+    step, links = plan.step, halo_links(plan)
+    found = {name: LayerTraffic() for name in step.layers}
+    for name, operations in step.layers.items():
+        for op in filter(step.used.__contains__, operations):
+            every = transfers([op], plan.batch_size)
+            pieces: list[tuple[Operation, list[Transfer]]] = []
+            for move in filter(None, op.moves if isinstance(op, Compute) else ()):
+                pieces.append((move, transfers([move], plan.batch_size)))
+            pieces.append((op, every[sum(len(own) for _, own in pieces) :]))
+            for piece, own in pieces:
+                if isinstance(piece, Move) and _is_halo(piece, links[piece.source.node.name]):
+                    found[piece.source.node.name].halo += own
+                elif needed(own):
+                    found[name].other += own
+                    found[name].kinds += {_kind(piece)} - {*found[name].kinds}
+    return found
+
+
+def _is_halo(move: Move, links: list[Link]) -> bool:
+    if isinstance(move, AllGather):
+        return not move.final
+    return isinstance(move, Exchange) and move.link in links
+
+
+def _kind(op: Operation) -> str:
+    if isinstance(op, Exchange | AllGather):
+        return "results"
+    return "all-to-all" if isinstance(op, AllToAll) else "sums"
+
+
+def pairs(every: list[Transfer], devices: int) -> Pairs:
+    """In order of source and then target."""
+    keys, sizes = [np.zeros(0, int)], [np.zeros(0)]
+    for transfer, times in Counter(every).items():
+        if (round := transfer.round) is not None:
+            keys.append(round.sources.astype(np.int64) * devices + round.targets)
+            sizes.append(times * transfer.needed * round.sizes.astype(float) / round.sizes.sum())
+    distinct, which = np.unique(np.concatenate(keys), return_inverse=True)
+    spread = needed([each for each in every if each.round is None]) / devices
+    return Pairs(*divmod(distinct, devices), np.bincount(which, np.concatenate(sizes)), spread)
+
+
+def matrix(between: Pairs, devices: int, bins: int) -> np.ndarray:
+    """[from, to]: the bytes between ranges of devices. A collective's are spread evenly."""
+    of = np.arange(devices) * bins // devices
+    counts = np.bincount(of)
+    found = (np.outer(counts, counts) - np.diag(counts)) * between.spread / max(devices - 1, 1)
+    np.add.at(found, (of[between.sources], of[between.targets]), between.sizes)
+    return found

@@ -1,0 +1,117 @@
+"""The flags for data and graphs as users have them."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+from partition.models import connectome, gcn
+from scipy import sparse
+from sklearn.metrics import r2_score, roc_auc_score
+
+import partition as pt
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((60, 8, 1), np.float32)
+Y = (X[:, 0, 0] + RNG.standard_normal(60) > 0.5).astype(int)
+MODEL = """import partition as pt
+model = pt.sequential((8, 1), pt.Local(2, 3, name="file"), pt.Dense(2))"""
+NAMES = "--dataset x_train=a/images --dataset y_train=/a/labels"
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "m.py").write_text(MODEL)
+    with h5py.File(tmp_path / "d.h5", "w") as file:
+        file.update({"a/images": X[:40], "a/labels": Y[:40], "b": X[40:], "y_val": Y[40:]})
+    (tmp_path / "g.csv").write_text("pre,post,n\nb,a,2\nc,b,-1\na,c,3\nc,d,1\n")
+    (tmp_path / "cells.txt").write_text("\ufeffd\r\nc\r\nb\r\na\r\ne\r\n\r\n", "utf-8")
+
+
+def test_the_flags_train_as_the_arguments_do(partition, files, tmp_path):
+    flags = "--metrics auc,accuracy --patience 2 --class-weight 1,3 --ignore-label -1 --no-verbose"
+    status, out, err = partition(
+        f"train m.py --data d.h5 {NAMES} --dataset x_val=b {flags} --epochs 4 --out r"
+    )
+    assert (status, err) == (0, "")
+    net = pt.load("r")
+    options = {"validation_data": (X[40:], Y[40:]), "patience": 2, "class_weight": [1, 3]}
+    run = pt.train(net.plan.model, (X[:40], Y[:40]), epochs=4, **options)
+    z = net.predict(X[40:])
+    np.testing.assert_allclose(z, run.network.predict(X[40:]), atol=1e-6)
+    auc = roc_auc_score(Y[40:], z[:, 1] - z[:, 0])
+    assert f"auc {auc:.4f}, loss {run.summary['validation_loss']:#.4g} at epoch" in out
+
+    own = "--data d.h5 --dataset x=b --dataset y=y_val"
+    found = json.loads(partition(f"evaluate r {own} --metrics auc --json")[1])
+    assert found == {"train_auc": pytest.approx(auc), "examples": 20}
+    assert partition(f"predict r {own} --outputs file --out h.npy")[0] == 0
+    assert partition(f"predict r {own} --outputs file,dense_0 --out both.npz")[0] == 0
+    hidden = pt.load("r", outputs="file").predict(X[40:])
+    with np.load("both.npz") as both:
+        for got, expected in [
+            (np.load("h.npy"), hidden),
+            (both["file"], hidden),
+            (both["dense_0"], z),
+        ]:
+            np.testing.assert_allclose(got, expected, atol=1e-6)
+    assert "end it in .npz" in partition(f"predict r {own} --outputs file,dense_0 --out y.npy")[2]
+
+
+def test_a_connectome_is_built_on_an_edge_list_in_the_order_of_its_sites(partition, files):
+    np.savez("c.npz", x_train=RNG.random((8, 3, 5)), y_train=np.arange(8) % 4)
+    graph = "--graph g.csv --columns pre,post,n --sites cells.txt"
+    status, _, err = partition(f"train connectome {graph} --data c.npz --epochs 1 --out r")
+    assert status == 0, err
+    wiring = sparse.csr_array(([2.0, -1, 3, 1], ([3, 2, 1, 0], [2, 1, 3, 1])), (5, 5))
+    model = pt.load("r").plan.model
+    assert model == connectome.build(wiring, steps=3, classes=4).with_site_names(
+        {"current": [*"dcbae"]}
+    )
+
+
+def test_some_sites_of_one_graph_are_classified(partition, files):
+    np.savez("n.npz", x_train=RNG.random((1, 4, 3)), y_train=[[0, 9, 2, 9]])
+    graph = "--graph g.csv --columns pre,post --undirected --set hidden=[5,6]"
+    status, _, err = partition(
+        f"train gcn {graph} --data n.npz --ignore-label 9 --epochs 1 --out r"
+    )
+    assert status == 0 and "sorted as text, from 'a' to 'd'" in err
+    links = np.array([[0, 1, 1, 0], [1, 0, 1, 0], [1, 1, 0, 1], [0, 0, 1, 0]])
+    expected = gcn.build(links, features=3, classes=3, hidden=[5, 6])
+    assert pt.load("r").plan.model == expected.with_site_names({"x": [*"abcd"]})
+
+
+@pytest.mark.slow
+def test_a_mesh_model_takes_places_and_is_scored_by_r2(partition, tmp_path):
+    (tmp_path / "m.graph").write_text("4 3\n2\n1 3\n2 4\n3\n")
+    x = RNG.random((4, 4, 2), np.float32)
+    np.savez("f.npz", x_train=x, y_train=x[..., 0], x_test=x, y_test=x[..., 0])
+    np.save("xy.npy", RNG.random((4, 2)))
+    sizes = "--set blocks=1 --set width=4 --set places=xy.npy --devices 2 --epochs 1"
+    _, out, _ = partition(
+        f"train meshgraphnet --graph m.graph --data f.npz {sizes} --metrics r2 --out r"
+    )
+    assert f"test r2 {r2_score(x[..., 0].ravel(), pt.load('r').predict(x).ravel()):.4f}" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train m.py --data d.h5 --dataset x=a/imagse", "did you mean 'a/images'"),
+        ("train m.py --data d.h5 --dataset x=a --dataset y=b", "is a group"),
+        ("train m.py --data d.h5 --dataset images", "as in --dataset x_train=images"),
+        ("train m.py --data digits --class-weight heavy", "give balanced, or a number"),
+        ("train m.py --data digits --graph g.csv", "--graph is for a zoo model"),
+        ("train deepface --data digits --graph g.csv", "deepface is on no graph"),
+        ("train digits --data digits --set size=3", "has one size only"),
+        ("train gcn --data digits --set hidden=[3]", "add --graph FILE"),
+        ("train gcn --data digits --graph g.csv --set hiden=3", "did you mean 'hidden'"),
+        ("train gcn --data digits --graph g.csv --columns pre", "give two or three"),
+        ("train gcn --data digits --graph g.csv --columns pre,post", "but g.csv has 4 sites"),
+        ("plan gcn --graph g.csv --columns pre,post --set hidden=3", "with --set hidden=3"),
+    ],
+)
+def test_mistakes(partition, files, line, message):
+    status, _, err = partition(line + " --out r" * line.startswith("train"))
+    assert status == 2 and message in err
