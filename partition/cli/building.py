@@ -74,9 +74,7 @@ def _value(text: str) -> Any:
 
 def _graph(name: str, given: Building) -> tuple[Any, list[Any]]:
     """A square matrix, and the names of its sites."""
-    from partition.interop import read_graph
-
-    if given.graph is None:
+    if (path := given.graph) is None:
         raise UsageError(f"{given.flag} for {name} needs the graph too; add --graph FILE")
     texts = [text.strip() for text in given.columns.split(",")] if given.columns else []
     if given.columns and len(texts) not in (2, 3):
@@ -88,7 +86,7 @@ def _graph(name: str, given: Building) -> tuple[Any, list[Any]]:
             lines = local_path(given.sites).read_text("utf-8-sig").splitlines()
         names: list[Any] = [line.strip() for line in lines if line.strip()]
     else:
-        _, sources, targets = read_graph(given.graph, **columns)
+        _, sources, targets = _read(path, **columns)
         found = {*sources, *targets}
         names = sorted(found if len({*map(type, found)}) == 1 else {*map(str, found)})
         if isinstance(names[0], str):
@@ -97,10 +95,24 @@ def _graph(name: str, given: Building) -> tuple[Any, list[Any]]:
                 f"the data's sites are taken to be {order}; --sites gives another order",
                 file=sys.stderr,
             )
-    matrix = read_graph(given.graph, **columns, sources=names, targets=names)[0]
+    matrix = _read(path, **columns, sources=names, targets=names)[0]
+    if name == "connectome" and (matrix.data == 1).all():
+        note = "--columns SOURCE,TARGET,VALUE reads signed counts"
+        print(f"every edge of {path} counts as one excitatory synapse; {note}", file=sys.stderr)
     if given.undirected:  # an edge that is listed both ways stays as it is
         matrix = matrix + matrix.T - matrix.T.multiply(matrix != 0)
     return matrix, names
+
+
+def _read(path: Path, **options: Any) -> tuple[Any, list[Any], list[Any]]:
+    """With messages that name the flags."""
+    from partition.interop import read_graph
+
+    try:
+        return read_graph(path, **options)
+    except UsageError as error:
+        text = str(error).replace("source=, target= and value=", "--columns SOURCE,TARGET,VALUE")
+        raise UsageError(text.replace("source=0, target=1", "--columns 0,1")) from None
 
 
 def _sizes(given: Building, known: list[str], sites: int) -> dict[str, int]:
@@ -113,18 +125,22 @@ def _sizes(given: Building, known: list[str], sites: int) -> dict[str, int]:
         return {}
     every = [{k.lower(): x for k, x in own.arrays.items()} for own in sources.values()]  # type: ignore[attr-defined]
     x, y = (every[[*sources].index("train")].get(key) for key in "xy")
+    labelled = [own["y"] for own in every if "y" in own]
     if x is None or y is None:
         return {}
+    if wrong := [each.dtype for each in labelled if each.dtype.kind not in "biuf"]:
+        raise UsageError(f"{given.data}: y has the type {wrong[0]}; number the classes from 0")
     axes = ("examples", *["steps"] * ("steps" in known), "sites")
     if x.shape[len(axes) - 1 : len(axes)] != (sites,):
         raise UsageError(
-            f"{given.data}: x has shape {x.shape}, but {given.graph} has {sites:,} sites; give "
-            f"({', '.join(axes)}, features), and list all sites in --sites if some have no edge"
+            f"{given.data}: x has shape {x.shape}, but {given.sites or given.graph} has "
+            f"{sites:,} sites; give ({', '.join(axes)}, features), and list all sites in --sites "
+            "if some have no edge"
         )
     sizes = {"steps": x.shape[1], "features": x.shape[-1] if x.ndim > len(axes) else 1}
     sizes["outputs"] = y.shape[-1] if y.ndim > 2 else 1
     if "classes" in known:
-        labels = np.concatenate([np.unique(own["y"]) for own in every if "y" in own])
+        labels = np.concatenate([np.unique(each) for each in labelled])
         labels = labels[np.isfinite(labels) & (labels != given.ignore_label)]
         one_hot = y.ndim == (2 if "steps" in known else 3) and y.shape[-1] > 1
         sizes["classes"] = y.shape[-1] if one_hot else max(int(labels.max(initial=0)) + 1, 2)

@@ -13,7 +13,13 @@ def source(data: str | Path | None, datasets: list[str] | None, own: bool = True
     names = pairs("--dataset", datasets, "x_train=images")
     if not own:
         names = {k: v for k, v in names.items() if k.rpartition("_")[2] not in HALVES}
-    return Renamed(Path(data), names) if names and data is not None else data
+    return Renamed(Path(data), names, own) if names and data is not None else data
+
+
+def named_half(datasets: list[str] | None) -> str:
+    """Of the examples to measure or predict: those that the user has named, or the test ones."""
+    ends = {name.rpartition("_")[2] for name in pairs("--dataset", datasets, "x=images")}
+    return "test" if not ends or "test" in ends else "val" if "val" in ends else "train"
 
 
 def class_weights(text: str | None) -> Any:

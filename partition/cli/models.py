@@ -6,6 +6,7 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -42,6 +43,9 @@ def find_model(
         raise UsageError(f"--model is for a saved plan, and {argument} is none; leave it out")
     if argument in names:
         module = import_module(f"partition.models.{argument}")
+        on_a_graph = hasattr(module, "build") and "graph" in signature(module.build).parameters
+        if on_a_graph and building and building.data and not building.flag:
+            print(f"{argument} is on a small lattice; --graph FILE gives your own", file=sys.stderr)
         anew = building and building.flag and build(argument, module, building)
         return anew or module.model, module.training
     if building and building.flag:

@@ -52,7 +52,7 @@ def predict(
     import_jax()
     import numpy as np
 
-    from partition.cli.data import source
+    from partition.cli.data import named_half, source
     from partition.data import Examples, held_out, read_array
     from partition.dsl.graph import graph_of
     from partition.formats import writing
@@ -71,7 +71,7 @@ def predict(
             f"--out is {out}, which holds one array, but the outputs are {[*graph.outputs]}; end "
             "it in .npz, or choose one layer with --outputs"
         )
-    half, found = held_out(x, str(data), _first_id(run), "test")
+    half, found = held_out(x, str(data), _first_id(run), named_half(datasets))
     examples = Examples(found, graph, str(data), None)
     examples.check_all()
     batches = [*map(network.predict, examples.in_order(network.plan.batch_size))]
@@ -116,7 +116,7 @@ def evaluate(
     That is on the data's test examples, or on all if it has none.
     """
     import_jax()
-    from partition.cli.data import source
+    from partition.cli.data import named_half, source
     from partition.data import Examples, held_out
     from partition.dsl.graph import graph_of
     from partition.report.text import count, scores
@@ -128,13 +128,19 @@ def evaluate(
     model = network.plan.model
     labels = labels_for("evaluate", model, "values" if "r2" in names else "probabilities")
     labels = replace(labels, ignored=ignore_label)
-    half, found = held_out(source(data, datasets), "--data", _first_id(run), "test")
-    examples = Examples(found, graph_of(model), f"{data} ({half})", labels)
+    half, found = held_out(source(data, datasets), "--data", _first_id(run), named_half(datasets))
+    try:
+        examples = Examples(found, graph_of(model), f"{data} ({half})", labels)
+    except UsageError as error:
+        hint = ". For a regression, give --metrics r2" * (not metrics and "'y'" in str(error))
+        raise UsageError(f"{error}{hint}") from None
     results = {f"{half}_{k}": value for k, value in measure(network, examples, names).items()}
     if as_json:
         print(json.dumps(results | {"examples": len(examples)}))
     else:
         text = scores(results, half) or "no metric is defined"
+        if datasets or examples.first_id is not None:  # such examples need not be for training
+            text = text.removeprefix("train ")
         print(f"{text} on {count(len(examples), 'example')}")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,10 @@ class Examples:
     def __init__(self, source: Source, graph: Graph, place: str, labels: Labels | None) -> None:
         self.first_id = None
         if isinstance(source, Libsvm):
-            signs = not labels or (labels.kind != "values" and labels.ignored != -1)
-            source = source.for_model(graph, signs=signs)
+            ignored = labels.ignored if labels else None
+            source = source.for_model(graph, not labels or labels.kind != "values", ignored)
+            if labels and ignored is not None:
+                labels = replace(labels, ignored=math.nan)
             self.first_id = source.first_id
         self._source, self._graph, self._place, self._labels = source, graph, place, labels
         if not len(source):
@@ -123,8 +126,8 @@ class Examples:
                 counts.append(labels.counts(self[indices]))
         if not (total := np.sum(counts, 0)).any():
             raise UsageError(
-                f"{self._place} has no label but {labels.ignored:g}, which is ignored; give some "
-                "others, or change ignore_label"
+                f"{self._place} has no label but the one that is ignored; give some others, "
+                "or change ignore_label"
             )
         return total
 

@@ -76,8 +76,9 @@ class Libsvm:
     def __len__(self) -> int:
         return len(self._y)
 
-    def for_model(self, graph: Graph, signs: bool) -> "Libsvm":
-        """With the width of the model's input. With `signs`, labels of −1 and 1 become 0 and 1."""
+    def for_model(self, graph: Graph, signs: bool, ignored: float | None = None) -> "Libsvm":
+        """With the width of the model's input. With `signs`, labels of −1 and 1 become 0 and 1.
+        Those that are `ignored` become NaN first, since 0 may be one of them."""
         own = copy.copy(self)
         own._node = node = graph.nodes.get("x", graph.inputs[0])
         width = int(np.prod(node.shape))
@@ -88,8 +89,9 @@ class Libsvm:
                 f"ids {own.first_id} to {width + own.first_id - 1}; drop it, or widen the input "
                 f"to {self.largest.id + 1 - own.first_id}"
             )
-        if signs and np.isin(self._y, (-1, 1)).all():
-            own._y = np.maximum(self._y, 0)
+        own._y = y = np.where(self._y == ignored, np.nan, self._y)
+        if signs and np.isin(y[~np.isnan(y)], (-1, 1)).all():
+            own._y = np.maximum(y, 0)
         return own
 
     def _first_id(self, width: int) -> int:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -41,6 +41,7 @@ class Renamed:
 
     path: Path
     names: Mapping[str, str]
+    strict: bool = True  # or else a name that the file lacks is passed over
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -69,23 +70,25 @@ def open_data(
     if isinstance(data, str) and data in _BUILT_IN:
         return {**_divide(_BUILT_IN[data](), data, halves)}
     if isinstance(data, str | os.PathLike):
-        path, names = local_path(data), data.names if isinstance(data, Renamed) else {}
-        if files := find_libsvm(path, HALVES):
+        file = data if isinstance(data, Renamed) else Renamed(Path(data), {})
+        path = local_path(data)
+        if (files := find_libsvm(path, HALVES)).keys() - {"val"}:
             return {**open_libsvm({k: own for k, own in files.items() if k in halves}, first_id)}
-        arrays = _renamed(path, names, halves) if names else _read(path, partial(_half, halves))
+        arrays = _renamed(file, halves) if file.names else _read(path, partial(_half, halves))
         found = _divide(arrays, str(data), halves)
         for half, source in found.items():
-            source.reopen = partial(_reopen, Renamed(path.absolute(), names), half, len(source))
+            source.reopen = partial(_reopen, replace(file, path=path.absolute()), half, len(source))
         return {**found}
-    if isinstance(data, Mapping) and not is_sparse(data) and _is_divided(data):
+    if isinstance(data, Mapping) and not is_sparse(data) and _is_divided(data, halves):
         return {**_divide(data, place, halves)}
     return {"train": _undivided(data, place)} if "train" in halves else {}
 
 
-def _is_divided(data: Mapping[str, Any]) -> bool:
+def _is_divided(data: Mapping[str, Any], halves: Collection[str]) -> bool:
+    """A model's inputs may have names that end in _val."""
     ends = {_half(HALVES, name) for name in data}
-    usual = {"x_train", "X_train", "x_val", "X_val"} if "x" not in data else {"x_train", "X_train"}
-    return bool(usual & set(data) or (ends - {"val"} and None not in ends))
+    all_named = None not in ends and ends - (set() if "val" in halves else {"val"})
+    return bool({"x_train", "X_train"} & set(data) or all_named)
 
 
 def _undivided(data: Any, place: str) -> Source:
@@ -137,15 +140,24 @@ def _read(path: Path, wanted: Callable[[str], object], deep: bool = False) -> Ma
     )
 
 
-def _renamed(path: Path, names: Mapping[str, str], halves: Collection[str]) -> dict[str, Any]:
-    """A name without a half is for training. Arrays that have the usual names count too."""
-    roles = {k if _half(HALVES, k) else f"{k}_train": v.strip("/") for k, v in names.items()}
+def _renamed(file: Renamed, halves: Collection[str]) -> dict[str, Any]:
+    """A name without a half is for training. Arrays with the usual names count too, but the name
+    "x" replaces all of those for training."""
+    roles = {k if _half(HALVES, k) else f"{k}_train": v.strip("/") for k, v in file.names.items()}
     needed = {stored for role, stored in roles.items() if _half(halves, role)}
-    arrays = _read(path, lambda name: name in needed or _half(halves, name), deep=True)
+    arrays = _read(file.path, lambda name: name in needed or _half(halves, name), deep=True)
+    roles = {role: stored for role, stored in roles.items() if file.strict or stored in arrays}
     for role, stored in roles.items():
-        check_name(f"{path}: the dataset for {role}", stored, arrays)
-    others = {k: x for k, x in arrays.items() if k not in roles.values() and "/" not in k}
-    return others | {role: arrays[stored] for role, stored in roles.items()}
+        check_name(f"{file}: the dataset for {role}", stored, arrays)
+    replaced = "x" in file.names and "x_train" in roles
+    usual = {
+        name: x
+        for name, x in arrays.items()
+        if "/" not in name
+        and (name not in roles.values() or name[:2] in ("x_", "y_"))
+        and not (replaced and name.endswith("_train"))
+    }
+    return usual | {role: arrays[stored] for role, stored in roles.items()}
 
 
 def _half(halves: Collection[str], name: str) -> str | None:

@@ -150,7 +150,10 @@ class Model:
 
 
 def _inside(name: str, scan: str) -> str:
-    return f"{name!r} is computed anew at each step of {scan!r}; use one of that Scan's own outputs"
+    return (
+        f"{name!r} is computed anew at each step of {scan!r}; use one of that Scan's own outputs, "
+        f"which are named '{scan}.<key>'"
+    )
 
 
 def graph_of(model: Model) -> Graph:

@@ -3,6 +3,7 @@
 import logging
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Validation(NamedTuple):
     examples: Examples
     loss: Loss
     metrics: tuple[str, ...]
+    asked_for: bool  # or else it only lay beside the training data, and must not stop a run
 
 
 class Test(NamedTuple):
@@ -54,12 +56,18 @@ def open_datasets(
     """`labels` are those that the loss names."""
     sources, graph = open_data(data, "data"), graph_of(model)
     if "train" not in sources:
-        raise UsageError(f"{data} has only test examples; add x_train and y_train")
+        name = "the data" if isinstance(data, Mapping) else data
+        raise UsageError(f"{name} has only test examples; add x_train and y_train")
     labels = _labels(model, sources["train"], labels, wishes)
     examples = Examples(sources["train"], graph, "the training data", labels)
     weights = None
     if wishes.class_weight is not None or wishes.ignore_label is not None:
         weights = class_weights(wishes.class_weight, counts := examples.label_counts())
+        if len(counts) > 1 == np.count_nonzero(counts):
+            logging.getLogger("partition").warning(
+                "All training labels that count are of one class; check them, and ignore_label."
+            )
+    asked_for = wishes.validation_data is not None or wishes.needs_validation
 
     def loss_of(own: Examples) -> Loss:
         if labels is None or weights is None:
@@ -69,11 +77,16 @@ def open_datasets(
 
     def validation_of(source: Source) -> Validation:
         own = Examples(source, graph, "the validation data", labels)
-        return Validation(own, loss_of(own), wishes.metrics)
+        return Validation(own, loss_of(own), wishes.metrics, asked_for)
 
     training_loss, validation, first_id = loss_of(examples), None, examples.first_id
     if wishes.validation_data is not None:
-        _, source = held_out(wishes.validation_data, "validation_data", first_id, "val")
+        half, source = held_out(wishes.validation_data, "validation_data", first_id, "val")
+        if half == "train" and open_data(wishes.validation_data, "", first_id, ["test"]):
+            raise UsageError(
+                "validation_data has training and test examples, but none for validation; add "
+                "x_val and y_val to it, or give the arrays that you mean"
+            )
         validation = validation_of(source)
     else:
         try:
@@ -82,10 +95,7 @@ def open_datasets(
             if validation:
                 _check_arrays(examples, validation.examples)
         except UsageError as error:
-            if wishes.needs_validation:
-                raise
-            validation = None  # nobody asked for it, so it must not stop the run
-            logging.getLogger("partition").warning("The validation data is not used: %s.", error)
+            validation = do_without(error, asked_for)
     if wishes.needs_validation and not validation:
         raise UsageError(
             "patience needs examples to validate on; give validation_data (--validation-data), or "
@@ -101,6 +111,14 @@ def open_datasets(
         )
     test = None if held is None else _test(model, held, labels, wishes.metrics)
     return Datasets(examples, training_loss, validation, test)
+
+
+def do_without(error: Exception, asked_for: bool) -> Validation | None:
+    """What follows from a fault in the validation data."""
+    if asked_for:
+        raise error
+    logging.getLogger("partition").warning("The validation data is not used: %s.", error)
+    return None
 
 
 def _check_arrays(training: Examples, validation: Examples) -> None:

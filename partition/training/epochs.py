@@ -86,7 +86,8 @@ class Epochs:
     def go(self) -> Run:
         run, saver = self.run, self._saver
         if saver and self._ended() and (summary := saver.summary()):
-            self._display.say(f"{saver.path} has ended with epoch {run.epoch}; nothing to do")
+            more = ", unless you raise its patience" * (self._ended() == "patience")
+            self._display.say(f"{saver.path} has ended with epoch {run.epoch}; nothing to do{more}")
             run.summary = summary
             if self._best and "best_epoch" in summary:
                 run.network.set_weights(self._best.weights)
@@ -206,7 +207,7 @@ class Epochs:
         leaves = self._job.leaves(run.network)
         try:
             measured = self._course.evaluate()
-            line, best = self._tally.line(run) | measured, self._better(measured)
+            line = self._tally.line(run) | measured
             run.epoch, self._tally = run.epoch + 1, Tally()
             run.history.append(line)
             if self._saver:
@@ -220,7 +221,7 @@ class Epochs:
                 self._checkpoint(before)
             raise
         del leaves  # of which the trainer may have made a copy
-        self._best = best
+        self._keep_if_best()
         self._display.end_epoch(line)
         if not every or run.step % every == 0 or self._ended():
             self._checkpoint(self._progress())
@@ -240,13 +241,13 @@ class Epochs:
             self._save_network()
             self._summarise(self._course.evaluate())
 
-    def _better(self, measured: Line) -> Best | None:
-        """The best epoch, which may be the one that is ending."""
-        loss, best = measured.get("validation_loss"), self._best
+    def _keep_if_best(self) -> None:
+        """The summary is of the weights as `on_epoch` left them."""
+        run, best = self.run, self._best
+        loss: Any = run.summary.get("validation_loss")
         lower = loss is not None and (best is None or loss < best.loss)
-        if not (self._course.patience and highest(lower)):
-            return best
-        return Best(self.run.epoch + 1, measured["validation_loss"], self.run.network.get_weights())
+        if self._course.patience and highest(lower):
+            self._best = Best(run.epoch, loss, run.network.get_weights())
 
     def _summarise(self, measured: Line) -> None:
         run, last = self.run, self.run.history[-1]

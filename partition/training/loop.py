@@ -135,6 +135,8 @@ def train(
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
     facts |= {"backend": backend, "dtype": plan.dtype}
+    texts = {"class_weight": class_weight, "ignore_label": ignore_label}  # JSON has no NaN
+    facts |= {"patience": patience} | {k: x if x is None else str(x) for k, x in texts.items()}
     facts |= {} if examples.first_id is None else {"first_id": examples.first_id}
 
     with ExitStack() as stack:

@@ -73,6 +73,10 @@ def labels_for(place: str, model: Model, kind: Kind) -> Labels:
     return Labels(kind, shape)
 
 
+def ends_in_sigmoid(model: Model) -> bool:
+    return getattr(graph_of(model).layers[-1].layer, "activation", None) == "sigmoid"
+
+
 def choose_loss(loss: str | Loss, model: Model) -> tuple[Loss, Labels | None]:
     """The function, and the labels that it needs, if it is named or says so."""
     if callable(loss):
@@ -84,7 +88,7 @@ def choose_loss(loss: str | Loss, model: Model) -> tuple[Loss, Labels | None]:
     check_name("loss", loss, _NAMED)
     function, kind = _NAMED[loss]
     labels, last = labels_for(f"the loss {loss!r}", model, kind), graph_of(model).layers[-1]
-    if kind == "probabilities" and getattr(last.layer, "activation", None) == "sigmoid":
+    if kind == "probabilities" and ends_in_sigmoid(model):
         raise UsageError(
             f"the loss {loss!r} takes logits, but layer {last.name!r} ends in a sigmoid; leave "
             "that out, or use a loss function of your own"

@@ -15,6 +15,7 @@ from partition.dsl import Model
 from partition.errors import UsageError, check_name
 from partition.runtime import Network
 from partition.runtime.processes import everywhere
+from partition.training.losses import ends_in_sigmoid
 
 
 class _Metric(Protocol):
@@ -105,6 +106,7 @@ METRICS: dict[str, Callable[[], _Metric]] = {"accuracy": _Accuracy, "auc": _Auc,
 
 
 def checked_metrics(given: Any) -> tuple[str, ...]:
+    given = () if given is None else given
     if not isinstance(given, Iterable):
         raise UsageError(f"metrics is {given!r}; give a list of names from {[*METRICS]}")
     names = [given] if isinstance(given, str) else [*given]
@@ -126,12 +128,13 @@ def has_classes(model: Model, example: Mapping[str, np.ndarray]) -> bool:
 def measure(net: Network, examples: Examples, names: Sequence[str]) -> dict[str, float | None]:
     """None where a metric is not defined. Negative class numbers do not count."""
     metrics, size = {name: METRICS[name]() for name in names}, net.plan.batch_size
+    centre = 0.5 * (ends_in_sigmoid(net.plan.model) and "accuracy" in names)  # as a logit's sign
     batches = examples.in_order(size)
     for _ in range(0, len(examples) if metrics else 0, size):
         with everywhere():
             batch = next(batches)
         outputs, y = net.predict(batch), batch["y"]
-        outputs = outputs.reshape(-1, outputs.shape[-1])
+        outputs = outputs.reshape(-1, outputs.shape[-1]) - centre
         y = y.reshape(outputs.shape if y.size == outputs.size else -1)
         counted = batch.get(COUNTED, np.ones(y.shape, bool)).reshape(y.shape)
         for metric in metrics.values():

@@ -74,7 +74,8 @@ class _Weighted:
         if jnp.shape(losses)[:1] != y.shape[:1] or jnp.size(losses) != y.size:
             raise UsageError(
                 f"the loss gave the shape {jnp.shape(losses)}; with class_weight or ignore_label "
-                f"it must give one value for each label, {batch['y'].shape}, so leave out its mean"
+                f"it must give one value for each label, {batch['y'].shape}. Take no mean, and "
+                "of a single output use net(batch)[:, 0]"
             )
         losses = weights * losses.reshape(y.shape)
         return mean_by_example(jnp.where(batch.get(COUNTED, True), losses, 0))

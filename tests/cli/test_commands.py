@@ -61,7 +61,7 @@ def test_plans_are_printed_saved_and_read(partition):
     _, out, _ = partition("plan fashion --devices 7 --batch-size 50 --json --save p.json")
     assert json.loads(out) == plan.summary()
     assert partition("plan p.json --no-advice") == (0, f"{plan}\n", "")
-    assert partition("plan p.json --devices 2")[1].startswith(f"{pt.plan(model, 2, 50)}\n")
+    assert partition("plan p.json --devices 2 --no-advice")[1] == f"{pt.plan(model, 2, 50)}\n"
 
 
 def test_a_saved_plan_keeps_its_pins_unless_its_devices_change(partition):

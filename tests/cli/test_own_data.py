@@ -1,6 +1,7 @@
 """The flags for data and graphs as users have them."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -115,3 +116,12 @@ def test_a_mesh_model_takes_places_and_is_scored_by_r2(partition, tmp_path):
 def test_mistakes(partition, files, line, message):
     status, _, err = partition(line + " --out r" * line.startswith("train"))
     assert status == 2 and message in err
+
+
+def test_named_datasets_come_before_a_files_own(partition, files):
+    np.savez("s.npz", x_train=X, y_train=Y, x_test=X[:2], y_test=Y[:2], new=X[:7], truth=Y[:7])
+    np.savez("v.npz", x_val=X, y_val=Y)
+    named = "--data s.npz --dataset x=new --dataset y=truth"
+    assert partition(f"train m.py {named} --validation-data v.npz --epochs 1 --out r")[0] == 0
+    assert re.fullmatch(r"accuracy \S+ on 7 examples\n", partition(f"evaluate r {named}")[1])
+    assert "(7, 2)" in partition("predict r --data s.npz --dataset x=new --out y.npy")[1]

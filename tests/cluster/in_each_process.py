@@ -92,6 +92,11 @@ def validated():
     return result(train(out="validated", resume=True, **VALIDATED))
 
 
+def validated_by_one():
+    data = {"x_train": X, "y_train": Y} | ({} if RANK else {"x_val": X, "y_val": Y})
+    return "validation_loss" in train(data, epochs=1).summary
+
+
 def stopped_by_one():
     return train(on_epoch=lambda run: RANK and run.stop()).epoch
 
@@ -171,7 +176,7 @@ def shards_called():
 outcomes = {}
 for trial in (
     *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
-    validated,
+    *(validated, validated_by_one),
     *(bad_data, bad_test_data, random_data, leaving, signalled_last, full_disk, occupied),
     *(asynchronous, uneven, shards_called, signalled_without_a_folder, public_state),
 ):

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import optax
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from scipy.special import expit, softmax
 from sklearn import metrics as sk
+from sklearn.datasets import dump_svmlight_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils import compute_sample_weight
 
@@ -173,15 +173,52 @@ def test_patience_keeps_the_best_weights_across_resumes(strategy, tmp_path):
     assert_close(longer.network.get_weights(), seen[best + 3], 0)
 
 
-def test_the_best_weights_are_those_before_a_callback_changed_them():
-    def spoil(run):
-        run.network.set_weights(
-            jax.tree.map(lambda x: x + 9 * np.sign(x), run.network.get_weights())
-        )
+def test_the_best_weights_are_as_a_callback_left_them():
+    def prune(run):
+        run.network.set_weights({"out": {"kernel": np.zeros((6, 3))}})
 
-    options = {"validation_data": (V, W), "patience": 1, "on_epoch": spoil}
-    run = pt.train(linear(3), (X, Y), epochs=9, **options)
-    assert run.summary["validation_loss"] == run.history[0]["validation_loss"]
+    run = pt.train(linear(3), (X, Y), epochs=9, validation_data=(V, W), patience=1, on_epoch=prune)
+    assert not run.network.get_weights()["out"]["kernel"].any()
+
+
+def test_a_resumed_run_says_which_options_were_dropped(tmp_path, capsys):
+    options = {"validation_data": (V, W), "out": tmp_path, "resume": True}
+    pt.train(linear(3), (X, Y), epochs=1, patience=4, class_weight="balanced", **options)
+    pt.train(linear(3), (X, Y), epochs=2, **options)
+    said = capsys.readouterr().err
+    assert "patience is now None, and was 4" in said and "and was balanced" in said
+
+
+def test_a_final_sigmoid_is_read_as_a_probability():
+    model = pt.sequential(6, pt.Dense(1, activation="sigmoid"))
+    options = {"loss": lambda net, b: net(b)[:, 0], "test_data": (V, W > 0), "metrics": "accuracy"}
+    line, net = still(model, (X, Y > 0), **options)
+    assert line["test_accuracy"] == sk.accuracy_score(W > 0, net.predict(V) > 0.5)
+
+
+def test_libsvm_may_mark_unlabelled_examples_with_0(tmp_path):
+    y = np.array([-1, 1, 0])[Y]
+    dump_svmlight_file(X, y, str(tmp_path / "a.svm"))
+    line, net = still(linear(1), tmp_path / "a.svm", loss="binary_cross_entropy", ignore_label=0)
+    expected = sk.log_loss(y[y != 0], expit(net.predict(X))[y != 0])
+    assert line["loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_a_late_fault_in_validation_data_that_nobody_asked_for_stops_no_run(tmp_path, caplog):
+    spoilt = np.where(np.arange(45)[:, None] == 30, np.nan, V)
+    for name, array in {"x_train": X, "y_train": Y, "x_val": spoilt, "y_val": W}.items():
+        np.save(tmp_path / name, array)
+    (tmp_path / "values.svm").write_text("1 1:1")
+    assert "validation_loss" not in still(linear(3), tmp_path)[0]
+    assert "nan in example 30" in caplog.text
+    with pytest.raises(ValueError, match="nan in example 30"):
+        still(linear(3), tmp_path, patience=1)
+
+
+def test_an_input_may_be_named_x_val():
+    x = pt.Input(6, name="x_val")
+    line, _ = still(pt.Model(x, pt.Dense(3)(x)), {"x_val": X, "y": Y})
+    assert "validation_loss" not in line
 
 
 @pytest.mark.parametrize(
@@ -228,9 +265,10 @@ def test_an_object_is_counted_like_arrays():
         ({"class_weight": "even"}, "give 'balanced'"),
         ({"class_weight": [0, 0, 0]}, "give one of those a weight above 0"),
         ({"ignore_label": "none"}, "give one number"),
-        ({"ignore_label": 9, "validation_data": (V, W * 0 + 9)}, "has no label but 9"),
+        ({"ignore_label": 9, "validation_data": (V, W * 0 + 9)}, "has no label but the one"),
         ({"validation_data": (V, W - 1)}, "validation data: 'y' has the value -1.*ignore_label"),
         ({"class_weight": "balanced", "loss": lambda net, b: net(b)}, "one value for each label"),
+        ({"validation_data": "digits"}, "but none for validation"),
         ({"verbose": "no"}, "give True or False"),
     ],
 )
