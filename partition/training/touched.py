@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from partition.data import Position
 from partition.dsl.inputs import is_sparse
@@ -59,11 +59,12 @@ def with_pulled(job: Job) -> Job:
     """Pulls the rows of every layer on a sparse input, unless that would change the result."""
     if not (lookups := inside(job.plan).graph.lookups):
         return job
-    mesh = AbstractMesh((job.plan.devices,), (PART,))
+    mesh = AbstractMesh((job.plan.devices,), (PART,), (AxisType.Auto,))
     network = nnx.eval_shape(lambda: Network(job.plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="xla"))
     reasons = _needed_by_loss(job, network, lookups)
     if job.optimizer is not None:
-        whole = job.leaves(network).trained
+        trained = job.leaves(network).trained  # whose shardings would not suit other shapes
+        whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trained)
         few = map_kernels(lambda _, x: x.update(shape=(7, x.shape[1])), lookups, whole)
         if dependence(job.optimizer, whole, few) is Dependence.LAYOUT:
             reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser uses its shape")
