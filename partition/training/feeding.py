@@ -85,11 +85,13 @@ class Feeder:
 
     def _place(self, name: str, x: np.ndarray, total: int, first: int, make: Make) -> Any:
         def rows(index: Any) -> np.ndarray:
-            if isinstance(index, slice):
-                start, stop, _ = index.indices(total)
-                return x[start - first : stop - first]
-            consecutive = len(index) and (np.diff(index) == 1).all()
-            return rows(slice(index[0], index[-1] + 1)) if consecutive else x[index - first]
+            # It must not call itself: that cycle would keep the batch until Python next collects.
+            if not isinstance(index, slice):
+                if not (len(index) and (np.diff(index) == 1).all()):
+                    return x[index - first]
+                index = slice(index[0], index[-1] + 1)
+            start, stop, _ = index.indices(total)
+            return x[start - first : stop - first]
 
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         grids = (each for each in self._slabs if x.shape[1 : 1 + len(each.grid)] == each.grid)

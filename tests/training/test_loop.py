@@ -1,6 +1,8 @@
+import gc
 import json
 import re
 import signal
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -191,3 +193,26 @@ def test_mistakes_leave_nothing_behind(options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         train(out=tmp_path, **options)
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_batches_are_freed_without_the_garbage_collector(devices):
+    alive, seen = [], []
+
+    class Data:
+        def __len__(self):
+            return 80
+
+        def __getitem__(self, indices):
+            x = np.ones((len(indices), 64, 1), np.float32)
+            seen.append(weakref.ref(x))
+            alive.append(sum(each() is not None for each in seen))
+            return {"x": x, "y": indices % 2}
+
+    gc.disable()
+    try:
+        model = pt.sequential((64, 1), pt.Local(1, 3), pt.Dense(2))
+        pt.train(model, Data(), epochs=1, batch_size=2, devices=devices)
+    finally:
+        gc.enable()
+    assert max(alive) < 10
