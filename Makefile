@@ -126,7 +126,7 @@ gpu:
 		$(if $(FASHION),--fashion $(FASHION)) $(CHECK)
 
 benchmark: $(READY)
-	$(BIN)/pip install --quiet torch torch_geometric pymetis vowpalwabbit
+	$(BIN)/pip install --quiet torch==2.13.0 torch_geometric pymetis vowpalwabbit
 	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py \
 		on_graphs.py depth.py downpour.py serving.py wide.py \
 		stragglers.py shards.py data.py help.py growth.py 'costs.py compiled' 'costs.py timed'; do \
