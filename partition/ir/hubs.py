@@ -42,7 +42,7 @@ def units_of(edges: Edges, connections: Parts) -> Units:
     order = np.argsort(keys, kind="stable")
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
     sites, owners = np.divmod(keys[order[starts]], devices)
-    reads = Edges(np.append(starts, len(keys)), edges.columns[order], edges.inputs)
+    reads = Edges(np.append(starts, [len(keys)]), edges.columns[order], edges.inputs)
     return Units(Parts(owners, devices), reads, Targets(sites))
 
 

@@ -46,7 +46,7 @@ def _within_loops(step: Step) -> np.ndarray:
 def _cheapest_cuts(kept: np.ndarray, costs: np.ndarray, most: float) -> tuple[int, ...]:
     """The first layers of all segments but the first. None keeps over `most`, if it can be cut."""
     count, allowed = len(costs), np.flatnonzero(np.isfinite(costs))
-    totals, before = np.append(costs, 0), np.zeros(count + 1, int)
+    totals, before = np.append(costs, [0]), np.zeros(count + 1, int)
     for end in (*allowed[1:], count):
         nearest = allowed[np.searchsorted(allowed, end) - 1]
         first = min(np.searchsorted(kept, kept[end] - most), nearest)

@@ -195,7 +195,7 @@ def _taps(link: Link, device: int) -> np.ndarray:
     taps = link.selective.taps(link.readers.sites(device))
     if link.route in (Route.WHOLE, Route.GATHER) and not link.held:
         return taps
-    buffer = np.append(_buffer(link, device), -1)  # never empty, and -1 is always found
+    buffer = np.append(_buffer(link, device), [-1])  # never empty, and -1 is always found
     by_site = np.argsort(buffer, kind="stable")
     return np.where(taps < 0, -1, by_site[np.searchsorted(buffer[by_site], taps)])
 

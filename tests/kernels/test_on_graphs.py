@@ -33,7 +33,7 @@ class Graph:
         self.count, self.shape = len(self.targets), mask.shape
         order = np.argsort(self.sources, kind="stable")
         ends = self.sources, self.targets, order, self.targets[order]
-        starts, source_starts = (np.append(0, mask.sum(axis).cumsum()) for axis in (1, 0))
+        starts, source_starts = (np.append([0], mask.sum(axis).cumsum()) for axis in (1, 0))
         tables = starts, *(np.append(x, [-1] * 3) for x in ends), source_starts
         self.ragged = Ragged(*(x.astype(np.int32) for x in tables))
         self.into = End(self.ragged.targets, self.ragged.starts)

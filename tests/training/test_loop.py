@@ -97,7 +97,7 @@ def test_faults_in_mapped_test_files_lose_no_work(tmp_path):
         for name, array in {"x_train": X, "y_train": Y, "x_test": x_test, "y_test": y_test}.items():
             np.save(tmp_path / name, array)
 
-    write(X, np.append(Y[1:], 7))
+    write(X, np.append(Y[1:], [7]))
     with pytest.raises(ValueError, match="value 7 in example 89"):
         train(data=tmp_path, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -97,7 +97,7 @@ def _checked(kernels: CudaGraphs) -> CudaGraphs:
     mask[1], mask[2] = True, False
     targets, sources = np.nonzero(mask)
     order = np.argsort(sources, kind="stable")
-    starts = [np.append(0, mask.sum(axis).cumsum()) for axis in (1, 0)]
+    starts = [np.append([0], mask.sum(axis).cumsum()) for axis in (1, 0)]
     tables = starts[0], sources, targets, order, targets[order], starts[1]
     graph = Ragged(*(jnp.asarray(table, jnp.int32) for table in tables))
     into = End(graph.targets, graph.starts)
