@@ -90,7 +90,9 @@ def test_every_strategy_reaches_scikit_learns_weighted_optimum(strategy, loss):
     options = {"class_weight": "balanced", "ignore_label": -1, "loss": loss, "verbose": False}
     options |= {"strategy": strategy, "optimizer": optimizer, "batch_size": 45 if optimizer else 8}
     found = pt.train(linear(1), (X, y), epochs=120, **options).network.get_weights()["out"]
-    peer = LogisticRegression(C=1e12, class_weight="balanced", tol=1e-9).fit(X[y >= 0], y[y >= 0])
+    # Such weights drown the penalty, whose argument's name differs between versions.
+    peer = LogisticRegression(class_weight="balanced", tol=1e-9)
+    peer.fit(X[y >= 0], y[y >= 0], sample_weight=1e12)
     assert_close([found["kernel"].T, found["bias"]], [peer.coef_, peer.intercept_], 2e-3)
 
 
