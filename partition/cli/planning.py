@@ -80,6 +80,11 @@ def verify(
     hardware: HardwareName = None,
     dtype: Dtype = None,
     kernel: KernelName = "auto",
+    graph: GraphFile = None,
+    columns: Columns = None,
+    sites: Sites = None,
+    undirected: Undirected = False,
+    settings: Settings = None,
     own: OwnModel = None,
 ) -> None:
     """Check a plan's results and its predicted costs.
@@ -88,6 +93,7 @@ def verify(
     step is compiled without one, if the extra "cuda" or "tpu" is installed.
     """
     import_jax()
+    from partition.cli.building import Building
     from partition.cli.models import find_plan
     from partition.runtime.devices import MOST_CPU_DEVICES, divide_cpu, keep_to_cpu
     from partition.verification import checks
@@ -95,7 +101,8 @@ def verify(
     # The user's file may start JAX, after which no CPU device can be added.
     count = whole_number("--devices", given_or(devices, 1))
     keep_to_cpu(count if count <= MOST_CPU_DEVICES else 1)
-    chosen = find_plan(model, own, devices, batch_size, hardware, dtype)
+    building = Building(graph, columns, sites, undirected, settings)
+    chosen = find_plan(model, own, devices, batch_size, hardware, dtype, building)
     if chosen.hardware.name == "cpu" or chosen.devices <= MOST_CPU_DEVICES:
         divide_cpu(chosen.devices)
     failed = False

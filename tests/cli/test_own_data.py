@@ -81,6 +81,18 @@ def test_some_sites_of_one_graph_are_classified(partition, files):
     links = np.array([[0, 1, 1, 0], [1, 0, 1, 0], [1, 1, 0, 1], [0, 0, 1, 0]])
     expected = gcn.build(links, features=3, classes=3, hidden=[5, 6])
     assert pt.load("r").plan.model == expected.with_site_names({"x": [*"abcd"]})
+    wider = f"train gcn {graph.replace('6', '7')} --data n.npz --ignore-label 9 --out r --resume"
+    status, _, err = partition(wider)
+    assert status == 2 and "features=6" in err and "the same --graph and --set" in err
+
+
+def test_a_zoo_model_is_verified_on_the_given_graph(partition, files, monkeypatch):
+    plans = []
+    monkeypatch.setattr("partition.verification.checks", lambda plan, _: plans.append(plan) or [])
+    graph = "--graph g.csv --columns pre,post --set hidden=[5] --devices 2"
+    assert partition(f"plan gcn {graph} --no-advice --save p.json")[0] == 0
+    assert partition(f"verify gcn {graph}")[0] == 0
+    assert plans == [pt.Plan.load("p.json")]
 
 
 @pytest.mark.slow

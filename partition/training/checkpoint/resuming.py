@@ -55,7 +55,10 @@ class Resumption:
         if not (folder and self._checkpoint):
             return {}
         record = self._checkpoint.record
-        restore(record["model"], job.plan.model, f"resume: the run in {folder.path}")
+        try:
+            restore(record["model"], job.plan.model, f"resume: the run in {folder.path}")
+        except UsageError as error:
+            raise UsageError(f"{error} (for a zoo name, the same --graph and --set)") from None
         for (name, now), was in zip(identity(job).items(), record["same"], strict=True):
             if now != was:
                 raise UsageError(
