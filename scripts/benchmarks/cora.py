@@ -55,7 +55,9 @@ def trained(name: str, seed: int, devices: int, epochs: int) -> tuple[np.ndarray
 
     settings: Any = {"epochs": epochs, "devices": devices, "batch_size": 1, "seed": seed}
     optimizer = optax.adam(RATES[name])
-    run = pt.train(model, x, loss=loss, optimizer=optimizer, on_epoch=validate, **settings)
+    run = pt.train(
+        model, x, loss=loss, optimizer=optimizer, on_epoch=validate, verbose=False, **settings
+    )
     return min(seen, key=lambda pair: pair[0])[1] if seen else run.network.predict(x)[0], times[0]
 
 
