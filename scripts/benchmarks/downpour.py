@@ -6,10 +6,8 @@ The data is random, in the shape of Fashion-MNIST. The first epoch compiles, and
 The exit status is 1 if a figure misses its target.
 """
 
-import io
 import statistics
 import sys
-from contextlib import redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -30,8 +28,7 @@ SMALL = pt.sequential(  # that of scripts/papers/compare_strategies.py
 def rate(model: pt.Model, examples: int, **options: Any) -> float:
     rng = np.random.default_rng(0)
     x = rng.integers(256, size=(examples, 28, 28, 1), dtype=np.uint8)
-    with redirect_stderr(io.StringIO()):
-        run = pt.train(model, (x, rng.integers(10, size=examples)), epochs=3, **options)
+    run = pt.train(model, (x, rng.integers(10, size=examples)), epochs=3, verbose=False, **options)
     return max(line["examples_per_second"] for line in run.history[1:])
 
 

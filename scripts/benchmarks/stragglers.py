@@ -5,11 +5,9 @@ replica's speed is that of a run with it alone. The exit status is 1 if Downpour
 keeps less than 80%.
 """
 
-import io
 import sys
 import threading
 import time
-from contextlib import redirect_stderr
 from typing import Any
 
 import jax
@@ -46,9 +44,8 @@ def speed(kind: Any, waits: list[float], batches: int) -> float:
         return (net(batch["x"])[:, 0] - y) ** 2
 
     x = np.random.default_rng(0).standard_normal((batches * BATCH, 16, 1), np.float32)
-    with redirect_stderr(io.StringIO()):
-        options: dict[str, Any] = {"strategy": kind(len(waits)), "batch_size": BATCH, "loss": loss}
-        first, *_, last = pt.train(MODEL, (x, x[:, 3, 0]), epochs=4, **options).history
+    options: dict[str, Any] = {"strategy": kind(len(waits)), "batch_size": BATCH, "loss": loss}
+    first, *_, last = pt.train(MODEL, (x, x[:, 3, 0]), epochs=4, verbose=False, **options).history
     return (last["examples"] - first["examples"]) / (last["seconds"] - first["seconds"])
 
 

@@ -8,13 +8,11 @@ after every example, and reads its own cache file. The exit status is 1 if a fig
 its target.
 """
 
-import io
 import multiprocessing
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,8 +45,9 @@ def ours(inputs: int) -> float:
         (sparse.csr_array(arrays, (EXAMPLES, inputs)), y > 0),
     )
     model = pt.Model(x, pt.Dense(1)(x))
-    with redirect_stderr(io.StringIO()):
-        run = pt.train(model, given, epochs=EPOCHS, loss="binary_cross_entropy", batch_size=BATCH)
+    run = pt.train(
+        model, given, epochs=EPOCHS, loss="binary_cross_entropy", batch_size=BATCH, verbose=False
+    )
     return max(line["examples_per_second"] for line in run.history[1:])
 
 

@@ -8,11 +8,9 @@ epoch. The exit status is 1 if Downpour with Adagrad ends more than one point be
 """
 
 import argparse
-import io
 import math
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -53,17 +51,17 @@ History = list[dict[str, Any]]
 
 
 def train(method: Method, rate: float, seed: int, data: Any, test: Any, epochs: int) -> History:
-    with redirect_stderr(io.StringIO()):
-        return pt.train(
-            MODEL,
-            data,
-            test_data=test,
-            epochs=epochs,
-            strategy=method.strategy,
-            optimizer=method.optimizer(rate) if method.optimizer else None,
-            batch_size=BATCH if method.optimizer else PORTION,
-            seed=seed,
-        ).history
+    return pt.train(
+        MODEL,
+        data,
+        test_data=test,
+        epochs=epochs,
+        strategy=method.strategy,
+        optimizer=method.optimizer(rate) if method.optimizer else None,
+        batch_size=BATCH if method.optimizer else PORTION,
+        seed=seed,
+        verbose=False,
+    ).history
 
 
 def tune(method: Method, data: dict[str, np.ndarray], epochs: int) -> float:
