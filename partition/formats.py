@@ -1,6 +1,9 @@
 """What all saved files share: a kind and a version, atomic writing, and errors on reading."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import re
 import uuid
@@ -18,6 +21,8 @@ PathLike = str | os.PathLike[str]
 
 PLAN_FILE, NETWORK_FILE = "plan.json", "network.npz"
 METRICS_FILE, SUMMARY_FILE = "metrics.jsonl", "summary.json"
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
         AttributeError,
         EOFError,
         OSError,
+        lzma.LZMAError,
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
@@ -77,6 +83,15 @@ def reading(path: Path, what: str) -> Iterator[None]:
             f"{path} cannot be read as {what} ({type(error).__name__}: {error}); "
             "check the path, and replace the file if it is damaged"
         ) from error
+
+
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+def open_unpacked(path: Path, mode: str, **options: Any) -> Any:
+    """For reading a file that its suffix may show to be compressed."""
+    return _OPENERS.get(path.suffix.lower(), open)(path, mode, **options)
 
 
 def open_hdf5(path: Path) -> Any:

@@ -3,6 +3,7 @@
 from partition.data.batches import Batch, Batches, Position
 from partition.data.examples import Examples
 from partition.data.labels import Labels
+from partition.data.libsvm_files import is_libsvm
 from partition.data.npy import read_array
 from partition.data.sources import held_out, open_data
 
@@ -13,6 +14,7 @@ __all__ = [
     "Labels",
     "Position",
     "held_out",
+    "is_libsvm",
     "open_data",
     "read_array",
 ]

@@ -10,7 +10,7 @@ from jax.dtypes import canonicalize_dtype
 
 from partition.data.arrays import Arrays
 from partition.data.labels import Labels
-from partition.data.libsvm import Libsvm
+from partition.data.libsvm import Libsvm, Numbering
 from partition.data.rows import is_stored
 from partition.data.sources import Source
 from partition.dsl.graph import Graph
@@ -28,13 +28,12 @@ class Examples:
     """
 
     def __init__(self, source: Source, graph: Graph, place: str, labels: Labels | None) -> None:
-        self.first_id = None
+        self.first_id: Numbering | None = None
         if isinstance(source, Libsvm):
-            ignored = labels.ignored if labels else None
-            source = source.for_model(graph, not labels or labels.kind != "values", ignored)
-            if labels and ignored is not None:
+            source = source.for_model(graph, labels)
+            if labels and labels.ignored is not None:
                 labels = replace(labels, ignored=math.nan)
-            self.first_id = source.first_id
+            self.first_id = source.numbering
         self._source, self._graph, self._place, self._labels = source, graph, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")

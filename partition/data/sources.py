@@ -13,7 +13,8 @@ import numpy as np
 from partition.data.arrays import Arrays, require_here
 from partition.data.hdf5 import read_hdf5
 from partition.data.idx import find_idx, read_idx
-from partition.data.libsvm import find_libsvm, open_libsvm
+from partition.data.libsvm import Numbering, open_libsvm
+from partition.data.libsvm_files import find_parts, find_published, is_libsvm
 from partition.data.npy import read_archive, read_array
 from partition.dsl.inputs import is_sparse
 from partition.errors import MissingError, UsageError, check_name
@@ -21,7 +22,7 @@ from partition.formats import local_path
 
 HALVES = "train", "val", "test"
 
-_KINDS = "an .npz, .h5 or .svm file, a folder of IDX, .npy or .svm files, or the name 'digits'"
+_KINDS = "an .npz, .h5 or LIBSVM file, a folder of IDX, .npy or LIBSVM files, or the name 'digits'"
 _READERS: dict[str, Callable[..., Mapping[str, Any]]] = {
     ".npz": read_archive,
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], read_hdf5),
@@ -61,19 +62,25 @@ def _reopen(file: Renamed, half: str, length: int) -> Source:
 
 
 def open_data(
-    data: Any, place: str, first_id: int | None = None, halves: Collection[str] = ("train", "test")
+    data: Any,
+    place: str,
+    first_id: Numbering | None = None,
+    halves: Collection[str] = ("train", "test"),
+    trains: bool = True,
 ) -> dict[str, Source]:
     """The sources that `data` has of those `halves`. What has no such division is "train".
 
-    `first_id` is that of the LIBSVM files that the model was trained on.
+    `first_id` is how the LIBSVM files that the model was trained on were numbered. Data that
+    `trains` the model settles that.
     """
     if isinstance(data, str) and data in _BUILT_IN:
         return {**_divide(_BUILT_IN[data](), data, halves)}
     if isinstance(data, str | os.PathLike):
         file = data if isinstance(data, Renamed) else Renamed(Path(data), {})
         path = local_path(data)
-        if (files := find_libsvm(path, HALVES)).keys() - {"val"}:
-            return {**open_libsvm({k: own for k, own in files.items() if k in halves}, first_id)}
+        if files := _libsvm_files(path, bool(file.names)):
+            files = {half: files[half] for half in HALVES if half in files and half in halves}
+            return {**open_libsvm(files, first_id, trains)}
         arrays = _renamed(file, halves) if file.names else _read(path, partial(_half, halves))
         found = _divide(arrays, str(data), halves)
         for half, source in found.items():
@@ -82,6 +89,19 @@ def open_data(
     if isinstance(data, Mapping) and not is_sparse(data) and _is_divided(data, halves):
         return {**_divide(data, place, halves)}
     return {"train": _undivided(data, place)} if "train" in halves else {}
+
+
+def _libsvm_files(path: Path, renamed: bool) -> dict[str, list[Path]]:
+    """A lone file is for training."""
+    if not path.is_dir():
+        return {"train": [path]} if path.suffix.lower() not in _READERS and is_libsvm(path) else {}
+    if (parts := find_parts(path)).keys() - {"val"}:
+        return parts
+    return {} if find_idx(path) or _npy_files(path, renamed) else find_published(path)
+
+
+def _npy_files(folder: Path, any_name: bool) -> dict[str, Path]:
+    return {f.stem: f for f in folder.glob("[!.]*.npy") if any_name or _half(HALVES, f.stem)}
 
 
 def _is_divided(data: Mapping[str, Any], halves: Collection[str]) -> bool:
@@ -133,7 +153,7 @@ def _read(path: Path, wanted: Callable[[str], object], deep: bool = False) -> Ma
         return read_hdf5(path, wanted, deep) if read is read_hdf5 else read(path, wanted)
     if files := find_idx(path):
         return {name: read_idx(file) if wanted(name) else None for name, file in files.items()}
-    if files := {f.stem: f for f in path.glob("[!.]*.npy") if deep or _half(HALVES, f.stem)}:
+    if files := _npy_files(path, deep):
         return {name: read_array(file) if wanted(name) else None for name, file in files.items()}
     raise MissingError(
         f"{path} holds no file named like train-images-idx3-ubyte.gz or x_train.npy; give {_KINDS}"
@@ -179,12 +199,12 @@ def _divide(arrays: Mapping[str, Any], place: str, halves: Collection[str]) -> d
     return {half: Arrays(named, f"{place} ({half})") for half, named in found.items()}
 
 
-def held_out(data: Any, place: str, first_id: int | None, half: str) -> tuple[str, Source]:
+def held_out(data: Any, place: str, first_id: Numbering | None, half: str) -> tuple[str, Source]:
     """That half of `data`, with its name; or else its training examples, or its only ones."""
     for each in dict.fromkeys([half, "train", *HALVES]):
         # LIBSVM's test files tell where their ids start only together with the training files.
         wanted = {each, "train"} if first_id is None else {each}
-        if each in (found := open_data(data, place, first_id, wanted)):
+        if each in (found := open_data(data, place, first_id, wanted, trains=False)):
             return each, found[each]
     raise UsageError(f"{place} is empty; give at least one example")
 
