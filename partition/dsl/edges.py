@@ -4,7 +4,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from operator import length_hint
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,13 +35,15 @@ def edge_matrix(
     values: Iterable[float] | None = None,
     sources: Iterable[Any] | None = None,
     targets: Iterable[Any] | None = None,
+    drop_unlisted: bool = False,
 ) -> tuple[Any, list[Any], list[Any]]:
     """A connectivity from two columns of names, as `(matrix, sources, targets)`.
 
     The SciPy matrix has a row for each of `targets`, and a column for each of `sources`. Those two
     lists follow the names' first appearance, unless you give them: `sources` must be in the order
     of the layer's input. Names are compared exactly. A repeated edge counts once, or with `values`,
-    a number for each edge, its values add up.
+    a number for each edge, its values add up. An edge with a name that a given list lacks is
+    refused, or with `drop_unlisted` left out.
 
     >>> matrix, snps, genes = edge_matrix(["rs1", "rs2", "rs2"], ["APOE", "APOE", "TOMM40"])
     >>> matrix.toarray().tolist(), snps, genes
@@ -49,15 +51,30 @@ def edge_matrix(
     """
     from scipy import sparse
 
+    source, target = checked_names("source", source), checked_names("target", target)
+    if len(source) != len(target) or not target:
+        raise UsageError(
+            f"edge_matrix: source has {len(source)} names and target has {len(target)}; give one "
+            "of each for every edge"
+        )
+    entries = np.ones(len(target), bool) if values is None else _values(values, len(target))
+    sources = None if sources is None else checked_names("sources", sources, MOST_SITES)
+    targets = None if targets is None else checked_names("targets", targets, MOST_SITES)
+    if drop_unlisted:
+        kept = _listed(source, sources) & _listed(target, targets)
+        if not kept.any():
+            raise UsageError(
+                "edge_matrix: no edge has both of its names in sources and targets; the first is "
+                f"from {source[0]!r} to {target[0]!r}, so name your sites in that way"
+            )
+        source, target, entries = (
+            [*compress(source, kept)],
+            [*compress(target, kept)],
+            entries[kept],
+        )
     columns, sources = _number("source", source, sources)
     rows, targets = _number("target", target, targets)
-    if len(columns) != len(rows) or not len(rows):
-        raise UsageError(
-            f"edge_matrix: source has {len(columns)} names and target has {len(rows)}; give one of "
-            "each for every edge"
-        )
     shape = len(targets), len(sources)
-    entries = np.ones(len(rows), bool) if values is None else _values(values, len(rows))
     return sparse.csr_array((entries, (rows, columns)), shape).astype(np.float32), sources, targets
 
 
@@ -87,7 +104,15 @@ def checked_names(
     if column[most:] if isinstance(column, range) else length_hint(column) > most:
         raise UsageError(f"{place}: {what} is {reprlib.repr(column)}; the limit is {most:,} names")
     names = column.tolist() if hasattr(column, "tolist") else list(column)
+    # From there on, neighbouring whole numbers are the same float.
+    dtype: Any = np.asarray(column).dtype if hasattr(column, "dtype") else np.dtype(float)
+    exact = 2 ** (np.finfo(dtype if dtype.kind == "f" else float).nmant + 1)
     for row, name in enumerate(names):
+        if isinstance(name, float) and name.is_integer() and abs(name) >= exact:
+            raise UsageError(
+                f"{place}: {what}[{row}] is the float {name!r}, which has lost digits; give "
+                'integers or strings (in pandas, read the column with dtype="Int64" or dtype=str)'
+            )
         # NaN is how pandas reads an empty cell, and also a name such as "NA".
         if not (name.strip() if isinstance(name, str) else _is_whole(name)):
             raise UsageError(
@@ -106,14 +131,15 @@ def as_text(name: Any) -> str:
     return str(int(name)) if _is_whole(name) else str(name).strip()
 
 
-def _number(what: str, column: Any, given: Any) -> tuple[np.ndarray, list[Any]]:
+def _listed(column: list[Any], names: list[Any] | None) -> np.ndarray:
+    """With those that differ from a listed name only in spaces or type, which are then refused."""
+    known = {*map(as_text, names or ())}
+    return np.array([names is None or as_text(name) in known for name in column])
+
+
+def _number(what: str, column: list[Any], given: list[Any] | None) -> tuple[np.ndarray, list[Any]]:
     """Each name's position in the list of names, and that list."""
-    column = checked_names(what, column)
-    names = (
-        list(dict.fromkeys(column))
-        if given is None
-        else checked_names(f"{what}s", given, MOST_SITES)
-    )
+    names = list(dict.fromkeys(column)) if given is None else given
     # "A" beside "A ", or 1 beside "1", would silently be two sites.
     stripped = [as_text(name) for name in names]
     if len(set(stripped)) < len(names):
@@ -128,9 +154,11 @@ def _number(what: str, column: Any, given: Any) -> tuple[np.ndarray, list[Any]]:
     numbers = np.array([positions.get(name, -1) for name in column], np.int64)
     if (numbers < 0).any():
         row = int(numbers.argmin())
+        fix = "add it there, or leave out such edges with drop_unlisted=True"
+        fix = "write it as it is there" if as_text(column[row]) in stripped else fix
         raise UsageError(
             f"edge_matrix: {what}[{row}] is {column[row]!r}, which is not in {what}s "
-            f"({reprlib.repr(names)}); add it there, or drop that edge"
+            f"({reprlib.repr(names)}); {fix}"
         )
     return numbers, names
 

@@ -1,19 +1,25 @@
 """Connectivity from the files that graphs are published in."""
 
-import gzip
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from partition.dsl.connectivity import MOST_SITES
 from partition.dsl.edges import as_text, checked_names, edge_matrix
-from partition.errors import UsageError
-from partition.formats import PathLike, local_path, reading
-from partition.interop.edge_tables import Column, read_table
+from partition.errors import UsageError, check_name
+from partition.formats import PathLike, local_path, open_unpacked, reading, unpacked_name
+from partition.interop.adjacency_tables import read_adjacency
+from partition.interop.edge_tables import Column, NoHeaderError, read_edges
+from partition.interop.tables import NUMBER, Lines, lines_of
+
+_USUAL = "source", "target", None
+_WEIGHTED = re.compile(rf"(.*\S)\s*,\s*({NUMBER})")
 
 
 class _Graph(NamedTuple):
@@ -22,6 +28,7 @@ class _Graph(NamedTuple):
     values: Any = None
     sources: Iterable[Any] | None = None  # all names, where the file has some without an edge
     targets: Iterable[Any] | None = None
+    undirected: Sequence[bool] = ()
 
 
 def read_graph(
@@ -30,56 +37,105 @@ def read_graph(
     source: Column = "source",
     target: Column = "target",
     value: Column | None = None,
+    rows: Literal["sources", "targets"] | None = None,
     sources: Iterable[Any] | None = None,
     targets: Iterable[Any] | None = None,
+    drop_unlisted: bool = False,
 ) -> tuple[Any, list[Any], list[Any]]:
     """The graph in a file, as `(matrix, sources, targets)`: see `edge_matrix`.
 
-    It reads Matrix Market's `.mtx`, METIS's `.graph`, gene sets in `.gmt`, and otherwise a table
-    with a row for each edge. A table's columns `source`, `target` and `value` are names in its
-    header, or positions from 0 if it has none. `sources` and `targets` fix the order of the sites.
+    It reads Matrix Market's `.mtx`, METIS's `.graph`, gene sets in `.gmt`, and otherwise a table.
+    One with a row for each edge has the columns `source`, `target` and `value`, which are names in
+    its header, or positions from 0 if it has none. Of an adjacency matrix with names on both sides,
+    `rows` says what the rows are. `sources` and `targets` fix the order of the sites, and with
+    `drop_unlisted`, which of them are kept.
     """
-    path = local_path(path)
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    path, columns = local_path(path), (source, target, value)
+    kind = unpacked_name(path).suffix.lower()
     with reading(path, "a graph"):
         try:
-            if kind in _FORMATS and (source, target, value) != ("source", "target", None):
-                raise UsageError(
-                    f"a {kind} file has no columns; leave out source, target and value"
-                )
+            if rows is not None:
+                check_name("rows", rows, ["sources", "targets"])
+            if (kind in _FORMATS or rows) and columns != _USUAL:
+                what = "an adjacency matrix" if rows else f"a {kind} file"
+                raise UsageError(f"{what} has no columns; leave out source, target and value")
+            if kind in _FORMATS and rows:
+                raise UsageError(f"a {kind} file says which way its edges lead; leave out rows")
             if (text := _text(path)).startswith("%%MatrixMarket") and kind != ".mtx":
                 raise UsageError("it is a Matrix Market file; end its name in .mtx")
-            read = _FORMATS.get(kind, lambda text: _Graph(*read_table(text, source, target, value)))
-            graph = read(text)
+            graph = _FORMATS[kind](text) if kind in _FORMATS else _table(text, columns, rows)
             if not graph.source:
                 raise UsageError("it has no edges; check that it is the right file")
-            columns, sources = _among("source", graph.source, sources, graph.sources)
-            rows, targets = _among("target", graph.target, targets, graph.targets)
-            return edge_matrix(columns, rows, values=graph.values, sources=sources, targets=targets)
+            listed = [
+                None if given is None else checked_names(what, given, MOST_SITES)
+                for what, given in (("sources", sources), ("targets", targets))
+            ]
+            return _matrix(graph, listed[0], listed[1], drop_unlisted)
         except UsageError as error:
             raise UsageError(f"{path}: {str(error).removeprefix('edge_matrix: ')}") from None
 
 
 def _text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            if "\0" not in (text := file.read()):
-                return text
-    except UnicodeDecodeError:
-        pass
+    with suppress(UnicodeDecodeError), open_unpacked(path, "rt", encoding="utf-8-sig") as file:
+        if "\0" not in (text := file.read()):
+            return text
     raise UsageError(
         'it is not UTF-8 text; unpack it, or save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
     )
 
 
-def _among(what: str, column: list[Any], given: Any, own: Any) -> tuple[list[Any], Any]:
-    """A file cannot tell 1 from "1", so its names are taken as the caller's list has them."""
-    if given is None:
-        return column, own
-    names = checked_names(f"{what}s", given, MOST_SITES)
-    known = {as_text(name): name for name in names}
-    return [known.get(str(name), name) for name in column], names
+def _matrix(
+    graph: _Graph, sources: list[Any] | None, targets: list[Any] | None, drop_unlisted: bool
+) -> tuple[Any, list[Any], list[Any]]:
+    # A file cannot tell 1 from "1", so its names are taken as the caller's lists have them.
+    senders, receivers = ({as_text(x): x for x in own or ()} for own in (sources, targets))
+
+    def fits(source: Any, target: Any) -> bool:
+        return (not sources or str(source) in senders) and (not targets or str(target) in receivers)
+
+    source, target, order = [*graph.source], [*graph.target], [*range(len(graph.source))]
+    for edge in np.flatnonzero(graph.undirected).tolist():
+        if (a := source[edge]) != (b := target[edge]) and fits(b, a):
+            if fits(a, b):
+                source.append(b)
+                target.append(a)
+                order.append(edge)
+            else:
+                source[edge], target[edge] = b, a
+    return edge_matrix(
+        [senders.get(str(name), name) for name in source] if senders else source,
+        [receivers.get(str(name), name) for name in target] if receivers else target,
+        values=None if graph.values is None else np.asarray(graph.values)[order],
+        sources=graph.sources if sources is None else sources,
+        targets=graph.targets if targets is None else targets,
+        drop_unlisted=drop_unlisted,
+    )
+
+
+def _table(text: str, columns: tuple[Any, ...], rows: str | None) -> _Graph:
+    lines = lines_of(text)
+    try:
+        if not rows:
+            source, target, values, undirected = read_edges(lines, *columns)
+            both = chain.from_iterable(zip(source, target, strict=True))
+            names = [*dict.fromkeys(both)] if any(undirected) else None
+            return _Graph(source, target, values, names, names, undirected)
+    except NoHeaderError:
+        if columns != _USUAL or not _is_symmetric(lines):  # for which `rows` changes nothing
+            raise
+    matrix, down, across = read_adjacency(lines)
+    if rows == "targets":
+        matrix, down, across = matrix.T, across, down
+    found = matrix.tocoo()
+    ends = [down[n] for n in found.row], [across[n] for n in found.col]
+    return _Graph(*ends, found.data, down, across)
+
+
+def _is_symmetric(lines: Lines) -> bool:
+    with suppress(UsageError):
+        matrix, down, across = read_adjacency(lines)
+        return down == across and not (matrix != matrix.T).nnz
+    return False
 
 
 def _matrix_market(text: str) -> _Graph:
@@ -146,9 +202,8 @@ def _metis(text: str) -> _Graph:
 
 
 def _gene_sets(text: str) -> _Graph:
-    """Each line is a set's name, its description and its genes, between tabs. Enrichr puts a
-    weight after each gene."""
-    sets: dict[str, list[str]] = {}
+    """Each line is a set's name, its description and its genes, between tabs."""
+    sets: dict[str, dict[str, float]] = {}
     for number, line in enumerate(text.split("\n"), 1):
         cells = [cell.strip().strip('"').strip() for cell in line.split("\t")]
         if not any(cells) or (line.startswith("#") and len(cells) < 3):
@@ -158,9 +213,26 @@ def _gene_sets(text: str) -> _Graph:
                 f"line {number} is {line[:60]!r}; give a set's name, which no other set has, its "
                 "description and its genes, with tabs between them"
             )
-        sets[cells[0]] = [re.sub(r",\d+\.\d+$", "", gene) for gene in cells[2:] if gene]
+        sets[cells[0]] = _members(number, [*filter(None, cells[2:])])
     genes = [gene for members in sets.values() for gene in members]
-    return _Graph(genes, [name for name in sets for _ in sets[name]], targets=[*sets])
+    weights = [weight for members in sets.values() for weight in members.values()]
+    return _Graph(genes, [name for name in sets for _ in sets[name]], weights, targets=[*sets])
+
+
+def _members(number: int, entries: list[str]) -> dict[str, float]:
+    """Enrichr puts a weight after each gene, as in "TP53,1.0"."""
+    members: dict[str, float] = {}
+    matches = [*map(_WEIGHTED.fullmatch, entries)]
+    for entry, match in zip(entries, matches, strict=True):
+        gene, weight = match.groups() if match else (entry, "1")
+        if match and (_WEIGHTED.fullmatch(gene) or (weight.isdigit() and not all(matches))):
+            raise UsageError(
+                f"line {number} has {entry!r}, whose last number may be a weight or part of the "
+                "name; give each gene a weight with a decimal point, as in TP53,1.0"
+            )
+        if members.setdefault(gene, float(weight)) != float(weight):
+            raise UsageError(f"line {number} has two weights for {gene!r}; keep one")
+    return members
 
 
 _FORMATS = {".mtx": _matrix_market, ".graph": _metis, ".gmt": _gene_sets}

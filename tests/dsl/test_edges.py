@@ -47,6 +47,12 @@ def test_given_orders_hold_and_keep_names_without_edges():
         ([1, 2], {"values": [1]}, "a number for each of the 2 edges"),
         ([1, 2], {"values": ["1", "2"]}, "a number for each of the 2 edges"),
         ([1, 2], {"values": [1, np.nan]}, r"values\[1\] is nan"),
+        (pd.Series([720575940600000001, 720575940600000003], dtype=float), {}, "has lost digits"),
+        ([1.0, 2.0**53], {}, r"source\[1\] is the float 9007199254740992.0"),
+        (np.float32([1, 2**24 + 1]), {}, "has lost digits"),
+        ([1, 2], {"sources": pd.Series([1, 2, 2**24], dtype="Float32")}, "has lost digits"),
+        (["a", "b"], {"sources": ["c"], "drop_unlisted": True}, "no edge has both of its names"),
+        ([1, 2], {"sources": [1, "2"], "drop_unlisted": True}, "write it as it is there"),
         ("ab", {}, "give one column of names"),
         (["a", "b"], {"sources": {"a", "b"}}, "give one column of names, in order"),
         (["a", "b"], {"sources": ["a", "b", "a"]}, "list each name once"),
@@ -56,6 +62,17 @@ def test_given_orders_hold_and_keep_names_without_edges():
 def test_mistakes_in_names(source, options, message):
     with pytest.raises(ValueError, match=message):
         pt.edge_matrix(source, ["x", "y"], **options)
+
+
+def test_the_largest_exact_floats_are_names():
+    for ids in np.float32([2**24 - 1, 2**24 - 2]), np.float64([2**53 - 1, 2**53 - 2]):
+        assert pt.edge_matrix(ids, ["x", "y"])[1] == [int(each) for each in ids]
+
+
+def test_edges_of_unlisted_names_can_be_left_out():
+    options = {"values": [1, 2, 3], "sources": ["c", "z", "b"], "drop_unlisted": True}
+    matrix, _, targets = pt.edge_matrix([*"abc"], [*"xyy"], **options)
+    assert (matrix.toarray().tolist(), targets) == ([[3, 0, 2]], ["y"])
 
 
 def test_duplicates_merge_values_are_ignored_and_the_matrix_is_left_alone():

@@ -1,6 +1,8 @@
+import bz2
 import gzip
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -78,9 +80,59 @@ def test_files_that_were_joined_keep_all_their_edges(read, text):
     assert by_name(read("joined.txt", text)) == {(1, 2): 1, (2, 3): 1}
 
 
-def test_edges_that_are_called_undirected_get_a_warning(read, caplog):
-    assert by_name(read("gephi.csv", "Source,Target,Type\na,b,Undirected\n")) == {("a", "b"): 1}
-    assert "matrix + matrix.T" in caplog.text
+def test_edges_that_are_called_undirected_lead_both_ways(read, caplog):
+    text = "Source,Target,Type,Weight\na,b,Undirected,2\nb,c,Directed,3\nc,c,undirected,4\n"
+    graph = read("gephi.csv", text, value="weight")
+    assert by_name(graph) == {("a", "b"): 2, ("b", "a"): 2, ("b", "c"): 3, ("c", "c"): 4}
+    assert graph[1] == graph[2] == [*"abc"] and not caplog.text
+    text = "Source,Target,Type\na,x,Undirected\nx,b,Undirected\n"
+    graph = read("gephi.csv", text, sources=[*"ab"], targets=["x"])
+    assert by_name(graph) == {("a", "x"): 1, ("b", "x"): 1}
+
+
+@pytest.mark.parametrize(
+    "text", ["a;b;2,5\nb;a;1,125", "a\tb\t2,5\nb\ta\t1,125", 'a,b,"2,5"\nb,a,"1,125"']
+)
+def test_decimal_commas(read, text):
+    graph = read("a.csv.bz2", bz2.compress(text.encode()), source=0, target=1, value=2)
+    assert by_name(graph) == {("a", "b"): 2.5, ("b", "a"): 1.125}
+
+
+WIRING = pd.DataFrame([[0, 2.5, 0], [1, 0, 0], [0, 3, 4]], *[["AVAL", "NA", "R 1"]] * 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WIRING.to_csv(),
+        WIRING.to_csv(sep=";", decimal=",", index_label="pre\\post"),
+        WIRING.to_csv(sep=" ", index_label=False),
+        WIRING.iloc[:, ::-1].to_csv(sep="\t"),
+        "Synapses,,,,\n# a note\n" + WIRING.replace(0, np.nan).to_csv(lineterminator=",\r\n"),
+    ],
+)
+def test_an_adjacency_matrix_with_names(read, text):
+    for rows, expected in ("sources", WIRING.T), ("targets", WIRING):
+        matrix, sources, targets = read("wiring.csv", text, rows=rows)
+        assert sources == targets == [*WIRING.index]
+        assert (matrix.toarray().tolist(), matrix.nnz) == (expected.to_numpy().tolist(), 4)
+    with pytest.raises(ValueError, match="rows='sources' or rows='targets'"):
+        read("wiring.csv", text)
+
+
+def test_a_symmetric_matrix_needs_no_direction_and_sides_may_differ(read):
+    both = WIRING + WIRING.T
+    np.testing.assert_array_equal(read("both.csv", both.to_csv())[0].toarray(), both)
+    matrix, *names = read("muscles.csv", ",7,8,9\n1,0,5,0\n2,0,0,0\n", rows="sources")
+    assert (matrix.toarray().tolist(), names) == ([[0, 0], [5, 0], [0, 0]], [[1, 2], [7, 8, 9]])
+
+
+def test_gene_sets_with_weights_and_only_the_genes_of_the_data(read):
+    text = "a\t\tTP53,1.0\tMYC,-5e-1\tEGFR,.25\nb\t\tTP53,2\tKRAS, 1\n"
+    graph = read("sets.gmt", text, sources=["MYC", "APOE", "TP53"], drop_unlisted=True)
+    assert graph[0].toarray().tolist() == [[-0.5, 0, 1], [0, 0, 2]]
+    with pytest.raises(ValueError, match=r"'EGFR', which is not in sources.*drop_unlisted=True"):
+        read("sets.gmt", text, sources=["MYC", "APOE", "TP53"])
 
 
 @pytest.mark.parametrize("symmetry", ["general", "symmetric"])
@@ -122,6 +174,7 @@ def test_gene_sets(read):
     assert genes == ["LDLR", "TP53", "APOE"]
 
 
+ROWS_SEND = {"rows": "sources"}
 POSITIONS, BANNER = {"source": 0, "target": 1}, "%%MatrixMarket matrix coordinate pattern general\n"
 
 
@@ -155,7 +208,21 @@ POSITIONS, BANNER = {"source": 0, "target": 1}, "%%MatrixMarket matrix coordinat
         ("a.txt", f"{BANNER}2 2 1\n1 2\n", POSITIONS, r"end its name in \.mtx"),
         ("a.mtx", BANNER.replace("pattern", "real") + "2 2 1\n1 2 0,5\n", {}, "not real entries"),
         ("a.mtx", BANNER.replace("pattern", "integer") + "2 2 1\n1 2 0.5\n", {}, "not integer"),
-        ("a.csv", "source;target;n\na;b;1,5\n", {"value": "n"}, "line 2.*with a decimal point"),
+        ("a.csv", "source;target;n\na;b;1,500\n", {"value": "n"}, "line 2.*or for thousands"),
+        ("a.csv", "source;target;n\na;b;1,5\na;c;1.200", {"value": "n"}, "line 3.*has a point"),
+        ("a.csv", "source,target,n\na,b,inf\n", {"value": "n"}, "line 2.*no finite number"),
+        ("a.csv", "source,target\n1,720575940600000000.0\n", {}, "saved as a float"),
+        ("a.csv", "0,1\n2,3\n", ROWS_SEND, "line 1.* put names above and before"),
+        ("a.csv", ",a,b\na,1,2\nb,3\n", ROWS_SEND, "line 3.* not a name and 2 cells"),
+        ("a.csv", ",a,b\na,1,x\n", ROWS_SEND, "line 2.*no finite number"),
+        ("a.csv", ",a,a\nb,1,2\n", ROWS_SEND, "two of its columns are named 'a'"),
+        ("a.csv", ",a,b\n,1,2\n", ROWS_SEND, "line 2.* lacks a name"),
+        ("a.csv", ",a,b\na,0,0\n", ROWS_SEND, "it has no edges"),
+        ("a.csv", "", ROWS_SEND, "it has no matrix"),
+        ("a.csv", "", {"rows": "source"}, "did you mean 'sources'"),
+        ("a.gmt", "a\t\tTP53,1,5\n", {}, "may be a weight or part of the name"),
+        ("a.gmt", "a\t\tTP53\tIL1,2\n", {}, "may be a weight or part of the name"),
+        ("a.gmt", "a\t\tTP53,1.0\tTP53,2.0\n", {}, "two weights for 'TP53'"),
         ("a.csv", "source,target\n", {}, "it has no edges"),
         ("a.csv", "", POSITIONS, "it has no edges"),
         ("a.csv", "source,target\na,b\n", {"sources": ["b"]}, "'a', which is not in sources"),
