@@ -10,7 +10,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,7 @@ PathLike = str | os.PathLike[str]
 PLAN_FILE, NETWORK_FILE = "plan.json", "network.npz"
 METRICS_FILE, SUMMARY_FILE = "metrics.jsonl", "summary.json"
 
+_DEEPEST = 100  # of JSON, so that no code that walks it runs out of stack
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -36,7 +37,7 @@ class Format:
         return {"format": f"partition {self.kind}", "version": self.version, **content}
 
     def parse(self, text: bytes, path: Path) -> dict[str, Any]:
-        document = json.loads(text)
+        document = parse_json(text)
         if not isinstance(document, dict) or document.get("format") != f"partition {self.kind}":
             raise UsageError(f"{path} is not a saved {self.kind}; check the path")
         if document["version"] > self.version:
@@ -45,6 +46,16 @@ class Format:
                 f"{self.version}; upgrade jax-partition"
             )
         return document
+
+
+def parse_json(text: str | bytes | bytearray) -> Any:
+    with suppress(RecursionError):
+        level = [document := json.loads(text)]
+        for _ in range(_DEEPEST + 1):
+            if not (nested := [x for x in level if isinstance(x, dict | list)]):
+                return document
+            level = [y for x in nested for y in (x.values() if isinstance(x, dict) else x)]
+    raise ValueError(f"its JSON is nested more than {_DEEPEST} deep")
 
 
 def local_path(given: PathLike) -> Path:
@@ -74,6 +85,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
         TypeError,
         AttributeError,
         EOFError,
+        RecursionError,
         OSError,
         lzma.LZMAError,
         zipfile.BadZipFile,

@@ -12,7 +12,7 @@ from partition.dsl.connectivity import Window
 from partition.dsl.graph import graph_of
 from partition.dsl.inputs import Weights, check_weights
 from partition.errors import UsageError, check_name
-from partition.formats import PathLike, local_path, open_hdf5, reading
+from partition.formats import PathLike, local_path, open_hdf5, parse_json, reading
 from partition.interop.keras_graphs import described_layers
 from partition.interop.keras_models import Translation, as_in_keras, in_layer
 from partition.interop.keras_stores import by_name, by_position
@@ -47,7 +47,7 @@ def from_keras(path: PathLike, *, model: Model | None = None) -> tuple[Model, We
             file = stack.enter_context(open_hdf5(path))
             description = file.attrs.get("model_config", "null")
         try:
-            return _read(file.get("model_weights", file), json.loads(description), model)
+            return _read(file.get("model_weights", file), parse_json(description), model)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
 

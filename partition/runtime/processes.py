@@ -1,7 +1,6 @@
 """Processes that run one program under `jax.distributed`: how they agree, and how the first acts
 for all. Every process must make each of these calls. In a lone process they send nothing."""
 
-import pickle
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from partition.errors import TrainingError, UsageError
+from partition.runtime import wire
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ def everywhere() -> Iterator[None]:
             raise
         own = error
     if failed := highest(jax.process_index() + 1 if own else 0):
-        told = _broadcast(own and _portable(own), failed - 1)
+        told = _broadcast(wire.encode(own and _portable(own)), failed - 1)
         raise own or told
 
 
@@ -74,31 +74,32 @@ def on_first(
     """Calls `action(ask)` in the first process, and gives its result, or its error, in all.
 
     `ask(key)` has every process call `together(key)`, which may therefore gather an array.
+    Results and keys are plain data, as `wire` lists it.
     """
     if not several():
         return action(together)
     if not is_first():
-        while (message := _broadcast(None))[0] == "ask":
+        while (message := _broadcast(b""))[0] == "ask":
             together(message[1])
         if message[0] == "error":
             raise message[1]
         return message[1]
 
     def ask(key: Any) -> Any:
-        _broadcast(("ask", key))
+        _broadcast(wire.encode(("ask", key)))
         return together(key)
 
     try:
-        result = action(ask)
+        encoded = wire.encode(("result", result := action(ask)))
     except Exception as error:
-        _broadcast(("error", _portable(error)))
+        _broadcast(wire.encode(("error", _portable(error))))
         raise
-    _broadcast(("result", result))
+    _broadcast(encoded)
     return result
 
 
 def _portable(error: BaseException) -> BaseException:
-    """Others' classes of error may not survive the journey."""
+    """Only this package's classes of error can be sent."""
     if isinstance(error, SystemExit):
         return SystemExit(error.code if isinstance(error.code, int | None) else str(error.code))
     ours = isinstance(error, UsageError | TrainingError)
@@ -107,9 +108,10 @@ def _portable(error: BaseException) -> BaseException:
     return sent
 
 
-def _broadcast(value: Any, source: int = 0) -> Any:
+def _broadcast(encoded: bytes, source: int = 0) -> Any:
+    """In all but the `source`, the value that it has encoded."""
     sending = jax.process_index() == source
-    data = np.frombuffer(pickle.dumps(value, protocol=5) if sending else b"", np.uint8)
+    data = np.frombuffer(encoded if sending else b"", np.uint8)
     digits = np.array(divmod(len(data), _LARGEST), np.int32)
     told = multihost_utils.broadcast_one_to_all(digits, sending)
     length = int(told[0]) * _LARGEST + int(told[1])
@@ -120,4 +122,4 @@ def _broadcast(value: Any, source: int = 0) -> Any:
         block[: len(own)] = own
         arrived = multihost_utils.broadcast_one_to_all(block.view(np.uint32), sending)
         received += b"" if sending else arrived.tobytes()
-    return value if sending else pickle.loads(received)
+    return None if sending else wire.decode(received)

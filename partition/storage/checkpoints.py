@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from partition.errors import UsageError
-from partition.formats import Format, reading
+from partition.formats import Format, parse_json, reading
 
 LazyArrays = dict[str, Callable[[], np.ndarray]]  # each call makes a copy, which nothing changes
 
@@ -221,7 +221,7 @@ def _checksum_of_record(document: dict[str, Any]) -> int:
 
 def _check_record(text: bytes) -> None:
     with suppress(ValueError, LookupError, AttributeError):
-        if _checksum_of_record(document := json.loads(text)) == document["crc32"]:
+        if _checksum_of_record(document := parse_json(text)) == document["crc32"]:
             return
     raise _DamagedError(f"{_RECORD} is not the file that was written")
 

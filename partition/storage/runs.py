@@ -20,6 +20,7 @@ from partition.formats import (
     SUMMARY_FILE,
     Format,
     local_path,
+    parse_json,
     reading,
     remove_drafts,
     writing,
@@ -217,7 +218,7 @@ def read_run(path: Path) -> SavedRun:
         lines = metrics.read_text("utf-8-sig").split("\n")
     for number, text in enumerate(lines, 1):
         try:
-            line = json.loads(text)
+            line = parse_json(text)
         except ValueError:
             line = None
         if isinstance(line, dict) and all(is_number(line.get(key)) for key in _NEEDED):
