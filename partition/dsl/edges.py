@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import compress, islice
 from operator import length_hint
 from typing import Any
+from unicodedata import normalize
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -128,11 +129,11 @@ def _is_whole(name: Any) -> bool:
 
 def as_text(name: Any) -> str:
     """A name as a file would hold it."""
-    return str(int(name)) if _is_whole(name) else str(name).strip()
+    return str(int(name)) if _is_whole(name) else normalize("NFC", str(name).strip())
 
 
 def _listed(column: list[Any], names: list[Any] | None) -> np.ndarray:
-    """With those that differ from a listed name only in spaces or type, which are then refused."""
+    """With those that differ from a listed name only in form, which are then refused."""
     known = {*map(as_text, names or ())}
     return np.array([names is None or as_text(name) in known for name in column])
 
@@ -147,7 +148,7 @@ def _number(what: str, column: list[Any], given: list[Any] | None) -> tuple[np.n
         forms = [name for name, bare in zip(names, stripped, strict=True) if bare == twice][:2]
         fix = "make all names strings, or all numbers"
         if all(isinstance(form, str) for form in forms):
-            fix = "strip the spaces from the names"
+            fix = "strip the spaces from the names, and give accents one Unicode form"
         fix = "list each name once" if forms[0] == forms[1] else fix
         raise UsageError(f"edge_matrix: the {what}s have both {forms[0]!r} and {forms[1]!r}; {fix}")
     positions = {name: position for position, name in enumerate(names)}

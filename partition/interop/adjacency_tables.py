@@ -48,6 +48,11 @@ def read_adjacency(lines: Lines) -> Adjacency:
         if len(set(own)) < len(own):
             twice = Counter(own).most_common(1)[0][0]
             raise UsageError(f"two of its {what} are named {twice!r}; rename or merge them")
+        if str(own[-1]).casefold() in ("all", "sum", "total", "grand total"):
+            raise UsageError(
+                f"the last of its {what} is {own[-1]!r}, which may hold the sums of the others; "
+                "remove it, or if it is a site, move or rename it"
+            )
 
     cells = np.array([row[1:width] for row in rows], object)
     where = np.nonzero((cells != "") & (cells != "0"))

@@ -91,7 +91,9 @@ def _matrix(
     senders, receivers = ({as_text(x): x for x in own or ()} for own in (sources, targets))
 
     def fits(source: Any, target: Any) -> bool:
-        return (not sources or str(source) in senders) and (not targets or str(target) in receivers)
+        return (not sources or as_text(source) in senders) and (
+            not targets or as_text(target) in receivers
+        )
 
     source, target, order = [*graph.source], [*graph.target], [*range(len(graph.source))]
     for edge in np.flatnonzero(graph.undirected).tolist():
@@ -103,8 +105,8 @@ def _matrix(
             else:
                 source[edge], target[edge] = b, a
     return edge_matrix(
-        [senders.get(str(name), name) for name in source] if senders else source,
-        [receivers.get(str(name), name) for name in target] if receivers else target,
+        [senders.get(as_text(name), name) for name in source] if senders else source,
+        [receivers.get(as_text(name), name) for name in target] if receivers else target,
         values=None if graph.values is None else np.asarray(graph.values)[order],
         sources=graph.sources if sources is None else sources,
         targets=graph.targets if targets is None else targets,

@@ -84,8 +84,8 @@ def numbers(cells: Iterable[str], places: Any, lines: Lines) -> np.ndarray:
         fix = "write all numbers alike, with no separator for thousands, such as 1234.5"
         if column[commas].str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
             require(~commas, places, lines, f"has a comma for decimals or for thousands; {fix}")
-        points = column.str.contains(".", regex=False)
-        require(~points, places, lines, f"has a point in a table with decimal commas; {fix}")
+        if column.str.contains(".", regex=False).any():
+            require(~commas, places, lines, f"has a comma, among numbers with points; {fix}")
         column = column.str.replace(",", ".", regex=False)
     values = column.where(column.str.fullmatch(NUMBER), "nan").to_numpy(float)
     problem = "has a value that is no finite number; give plain numbers, such as 1234.5"

@@ -40,6 +40,7 @@ def test_given_orders_hold_and_keep_names_without_edges():
         (["a", np.nan], {}, r"source\[1\] is nan.*keep_default_na"),
         (["a", " "], {}, r"source\[1\] is ' '"),
         (["a", "a "], {}, "both 'a' and 'a '; strip the spaces"),
+        (["\xe9", "e\u0301"], {}, "give accents one Unicode form"),
         ([1, "1"], {}, "both 1 and '1'; make all names strings, or all numbers"),
         ([1, 2], {"sources": [1.0, 2, " 1"]}, "both 1.0 and ' 1'"),
         ([1, 2], {"sources": range(10**12)}, "the limit is 100,000,000 names"),
