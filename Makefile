@@ -120,9 +120,7 @@ compile-tpu: $(READY)
 # On a machine with a card. It uses PYTHON's own packages, and so needs no network.
 FASHION ?= $(wildcard /usr/share/datasets/fashion-mnist)
 gpu:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
-		--target build/$@ .
-	PYTHONPATH=$(CURDIR)/build/$@:$$PYTHONPATH $(PYTHON) scripts/checks/accelerator.py \
+	$(PYTHON) scripts/checks/accelerator.py --build build/$@ \
 		$(if $(FASHION),--fashion $(FASHION)) $(CHECK)
 
 benchmark: $(READY)

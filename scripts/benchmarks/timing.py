@@ -19,11 +19,13 @@ Step = Callable[[], Any]
 Peer = tuple[Step, Callable[..., Any]]
 
 
-def seconds(step: Step, pick: Callable[[list[float]], float] = statistics.median) -> float:
-    """The `pick` of at least three calls and a second, after a first call."""
+def seconds(
+    step: Step, pick: Callable[[list[float]], float] = statistics.median, least: float = 1
+) -> float:
+    """The `pick` of at least three calls and `least` seconds, after a first call."""
     step()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 1:
+    while len(times) < 3 or sum(times) < least:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
@@ -60,9 +62,9 @@ def network_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Peer:
     return jax_step(lambda w, t, x: nnx.merge(structure, w, t)(x), weights, tables, x, dy), arrange
 
 
-def in_turns(steps: Sequence[Step]) -> list[float]:
+def in_turns(steps: Sequence[Step], least: float = 1) -> list[float]:
     """The seconds of each, such that all meet the same noise from the rest of the machine."""
-    return np.median([[*map(seconds, steps)] for _ in range(TURNS)], 0).tolist()
+    return np.median([[seconds(x, least=least) for x in steps] for _ in range(TURNS)], 0).tolist()
 
 
 def ranked(

@@ -1,6 +1,7 @@
 """Networks on graphs and in time, against float64 formulas."""
 
 import graph_reference
+import jax
 import numpy as np
 import pytest
 from cases import KERNELS, network, output_and_gradients, pick, random_weights, tiered
@@ -52,4 +53,5 @@ def test_higher_derivatives(seed):
 @pytest.mark.parametrize("seed", tiered([2, 3, 4, 7], []))
 def test_the_cuda_kernels(seed, with_card):
     graph = some(seed, 23)
-    check_against_float64(graph, graph.plan(1 + seed % 3, 2), "cuda")
+    devices = min(1 + seed % 3, jax.device_count())  # a machine may have one card
+    check_against_float64(graph, graph.plan(devices, 2), "cuda")

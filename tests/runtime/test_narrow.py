@@ -82,7 +82,8 @@ def test_any_splits(seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", tiered(range(6), []))
 def test_the_cuda_kernel(seed, with_card):
-    check(some(seed), 1 + seed % 3, (1, 5, 17)[seed // 2], DTYPES[seed % 2], "cuda")
+    devices = min(1 + seed % 3, jax.device_count())  # a machine may have one card
+    check(some(seed), devices, (1, 5, 17)[seed // 2], DTYPES[seed % 2], "cuda")
 
 
 MODEL = pt.sequential(
