@@ -6,10 +6,8 @@ import pytest
 from flax import nnx
 
 import partition as pt
-from partition.dsl.graph import graph_of
 from partition.kernels.cpu import backend as native
-from partition.plans import inside
-from partition.runtime.network import program_of, with_weights
+from partition.runtime.network import with_weights
 
 KERNELS = ["xla", *(f"native-{build}" for build in native.builds())]
 
@@ -84,13 +82,17 @@ def random_weights(rng, model):
     def draw(node, name, shape):
         if name == "var":
             return rng.uniform(0.5, 2, shape).astype(np.float32)
-        outputs = node.features if isinstance(node.layer, pt.Conv) else np.prod(node.shape)
+        outputs = (
+            node.features
+            if isinstance(node.layer, pt.Conv | pt.ConvTranspose)
+            else np.prod(node.shape)
+        )
         fan_in = max(np.prod(shape) / outputs, 1) if name == "kernel" else 4
         return (rng.standard_normal(shape) / np.sqrt(fan_in)).astype(np.float32)
 
     return {
         node.name: {name: draw(node, name, shape) for name, shape in node.weights.items()}
-        for node in graph_of(model).layers
+        for node in model.dataflow.layers
         if node.weights
     }
 
@@ -115,11 +117,11 @@ def output_and_gradients(net, x, dy):
         return y, dx, {}
     dw = jax.tree.map(lambda g, w: jax.device_put(g, w.sharding), dw, weights)  # zeros are whole
     # Padding that had a gradient would enter norms, and train.
-    for layer, own in program_of(net).real_rows(dw["layers"]).items():
+    for layer, own in net.program.real_rows(dw["layers"]).items():
         for name, counts in own.items():
             parts = np.split(np.asarray(dw["layers"][layer][name][...]), len(counts))
             assert not any(part[n:].any() for part, n in zip(parts, counts, strict=True)), layer
-    running = inside(net.plan).graph.running
+    running = net.plan.dataflow.running
     gradients = nnx.merge(structure, dw, tables).get_weights()
     for layer, names in running.items():
         gradients[layer] = {k: v for k, v in gradients[layer].items() if k not in names}

@@ -12,7 +12,6 @@ from graphs import RandomGraph, random_mask
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
 
 KINDS = ["linear", "propagate", "attention", "messages", "synapses", "gate", "twins", "scan"]
 
@@ -31,8 +30,8 @@ class RandomGraphNet(RandomGraph):
             node.name: node.index.of_rows(self.rng.integers(devices, size=node.homes)).reshape(
                 node.grid
             )
-            for node in graph_of(self.model).layers
-            if not node.wiring.follows and self.rng.random() < pinned
+            for node in self.model.dataflow.layers
+            if not node.follows and self.rng.random() < pinned
         }
         return pt.plan(self.model, devices, batch, owners=owners)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen
 from reference import windows
 
 import partition as pt
@@ -162,12 +163,37 @@ def _scan(layer, cell, shapes, weights, sources, training, batch):
     return stacked if layer.return_sequences else found[-1]
 
 
+def _repeated(sources):
+    """Vectors beside values on sites, for each site."""
+    grid = max((x.shape[1:-1] for x in sources), key=len)
+    return [
+        x if x.ndim > 2 else jnp.tile(x.reshape(len(x), *[1] * len(grid), -1), (1, *grid, 1))
+        for x in sources
+    ]
+
+
+def _as_in_flax(layer, w, x):
+    match layer:
+        case pt.Upsample():
+            factors = 1, *np.broadcast_to(layer.factor, x.ndim - 2), 1
+            return jax.image.resize(x, np.multiply(x.shape, factors), layer.method)
+        case pt.GroupNorm():
+            module = linen.GroupNorm(layer.num_groups, epsilon=layer.epsilon)
+        case pt.ConvTranspose():
+            sizes = np.broadcast_to(layer.kernel_size, x.ndim - 2).tolist()
+            options = {k: getattr(layer, k) for k in ("strides", "padding", "use_bias")}
+            module = linen.ConvTranspose(layer.features, sizes, **options)
+    return module.apply({"params": w}, x)
+
+
 def forward(steps, shapes, weights, inputs, training):
     """Every value, by name."""
     values, by_name = dict(inputs), {step.layer.name: step for step in steps}
     for name, step in by_name.items():
         layer, w, sources = step.layer, weights.get(name, {}), [values[n] for n in step.inputs]
         x, batch = next(iter(sources), None), len(next(iter(inputs.values())))
+        if isinstance(layer, pt.Add | pt.Multiply | pt.Concat | pt.Map):
+            x, *_ = sources = _repeated(sources)
         if getattr(layer, "tied_to", None) and not isinstance(layer, pt.LocalTranspose):
             w = weights[layer.tied_to]
         match layer:
@@ -216,6 +242,12 @@ def forward(steps, shapes, weights, inputs, training):
                 y = sum(sources)
             case pt.Concat():
                 y = jnp.concatenate(sources, -1)
+            case pt.Upsample() | pt.GroupNorm() | pt.ConvTranspose():
+                y = _as_in_flax(layer, w, x)
+            case pt.GlobalPool():
+                y = getattr(jnp, layer.reduce)(_sites(x), 1)
+            case pt.Reshape():
+                y = x.reshape(len(x), *layer.shape)
             case pt.Flatten():
                 y = x.reshape(len(x), -1)
             case pt.Activation():

@@ -8,10 +8,9 @@ from graph_reference import Step, attend
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
 from partition.ir.parts import Parts, cut_line
 from partition.ir.placement import Choice, Split, possible_splits
-from partition.planning.partitioning import Partitioning, Settings
+from partition.planning.settings import Settings
 
 KINDS = [
     "conv",
@@ -30,6 +29,11 @@ KINDS = [
     "concat_vectors",
     "activation",
     "dropout",
+    "upsample",
+    "conv_transpose",
+    "group_norm",
+    "excitation",
+    "reshape",
 ]
 
 
@@ -191,7 +195,7 @@ class RandomGraph:
         """Another value on the grid of `x`."""
         if len(self.shapes[x]) == 1:
             return self._put(pt.Dense(features, activation="tanh"), x)
-        return self._put(pt.Local(features, 3, activation="tanh"), x)
+        return self._put(pt.Local(features, (3,) * (len(self.shapes[x]) - 1), activation="tanh"), x)
 
     def _add(self, x):
         others = [self._beside(x, self.shapes[x][-1])]
@@ -206,6 +210,37 @@ class RandomGraph:
     def _concat_vectors(self, x):
         vectors = [self._put(pt.Flatten(), x), self._dense(x), self._input((4,))]
         return self._put(pt.Concat(), *self.rng.permutation(vectors).tolist())
+
+    def _upsample(self, x):
+        x = self._avg_pool(x)
+        factor = tuple(pick(self.rng, 1, 2, 3) for _ in self.shapes[x][:-1])
+        return self._put(pt.Upsample(factor, method=pick(self.rng, "nearest", "linear")), x)
+
+    def _conv_transpose(self, x):
+        x = self._avg_pool(x)
+        size, strides = (
+            [pick(self.rng, *n) for _ in self.shapes[x][:-1]] for n in ((1, 2, 3), (1, 2))
+        )
+        window = {"strides": strides, "padding": pick(self.rng, "SAME", "VALID", "CIRCULAR", 2)}
+        return self._put(pt.ConvTranspose(2, size, **window, **self._options()), x)
+
+    def _group_norm(self, x):
+        x = self._beside(x, 6)
+        return self._put(pt.GroupNorm(pick(self.rng, 1, 2, 3), epsilon=0.01), x)
+
+    def _excitation(self, x):
+        """A vector that sums up all sites is brought back to each."""
+        x = self._beside(x, 3) if len(self.shapes[x]) > 1 else self._sparse(x)
+        vector = self._put(pt.GlobalPool(pick(self.rng, "sum", "mean", "max")), x)
+        if self.rng.random() < 0.5:
+            vector = self._put(pt.Dense(self.shapes[x][-1], activation="tanh"), vector)
+        join = pick(self.rng, pt.Add, pt.Multiply, pt.Concat)()
+        return self._put(join, *self.rng.permutation([x, vector]).tolist())
+
+    def _reshape(self, x):
+        *grid, features = self.shapes[x]
+        shapes = (*grid[::-1], 1, features)[-4:], (features, int(np.prod(grid)))
+        return self._put(pt.Reshape(shapes[int(len(grid) == 3) or self.rng.integers(2)]), x)
 
     def _activation(self, x):
         return self._put(pt.Activation("tanh"), x)
@@ -235,7 +270,7 @@ def every_kind(share, shares):
 def with_random_splits(rng, model, devices, batch, prefer=(), dtype="float32"):
     """Takes the first of `prefer` that a layer allows, or else any split. A third of the parts are
     very uneven."""
-    graph = graph_of(model)
+    graph = model.dataflow
 
     def parts(count):
         return Parts(rng.integers(devices if rng.random() < 0.67 else 2, size=count), devices)
@@ -252,7 +287,7 @@ def with_random_splits(rng, model, devices, batch, prefer=(), dtype="float32"):
             return choice._replace(work=units(node))
         if split is Split.CONNECTIONS:
             return choice._replace(work=parts(len(node.connectivity.columns)))
-        if split is Split.INPUTS and not node.wiring.writes:
+        if split is Split.INPUTS and node.kind in ("dense", "linear"):
             return choice._replace(work=units(graph.sources(node)[0]), scatter=rng.random() < 0.5)
         return choice
 
@@ -271,4 +306,4 @@ def with_splits(model, devices, batch, splits, dtype="float32"):
 
 def _decided(model, devices, batch, dtype, decide):
     settings = Settings.checked(model, devices, batch, None, dtype)
-    return pt.Plan(Partitioning(model, settings, decide))
+    return pt.Plan(model, settings, decide)

@@ -8,7 +8,6 @@ import numpy as np
 from flax import nnx
 
 import partition as pt
-from partition.plans import inside
 
 COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+)(?:-start)?\((.*)"
@@ -26,7 +25,7 @@ def compiled_step(plan):
 
     x = {
         node.name: jax.ShapeDtypeStruct((plan.batch_size, *node.shape), np.float32)
-        for node in inside(plan).graph.inputs
+        for node in plan.dataflow.inputs
     }
     return jax.jit(jax.value_and_grad(loss)).lower(weights, tables, x).compile().as_text()
 

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from partition.hardware.machine import cores
-from partition.ir.placement import mixes, products
 from partition.kernels.cpu import backend as native
 from partition.planning.cost.memory import untouched_bytes
-from partition.plans import Plan, inside
+from partition.planning.plans import Plan
 from partition.runtime.devices import PART, along, part_mesh
 
 _TRIES = 10
@@ -44,15 +43,13 @@ class Limits(NamedTuple):
 
 def step_work(plan: Plan) -> Work:
     """Only the products with weights count, and no gradient that training does not need."""
-    graph, multiply_adds = inside(plan).graph, 0.0
-    for node in filter(mixes, graph.layers):
-        passes = 2 + (not graph.learned.isdisjoint(node.inputs))
-        multiply_adds += passes * node.times * products(node, graph.source(node))
-    ends = [*graph.inputs, *map(graph.nodes.__getitem__, graph.output_names)]
-    values = (
-        sum(x.sites * x.features for x in ends) * plan.batch_size
-    )  # which may be as narrow as a byte
-    places = inside(plan).placements.values()
+    flow, multiply_adds = plan.dataflow, 0.0
+    for node in (x for x in flow.primitives if x.mixes):
+        passes = 2 + (node.source.name in flow.learned)
+        multiply_adds += passes * node.times * node.multiply_adds
+    ends = [*flow.inputs, *map(flow.nodes.__getitem__, flow.output_names)]
+    values = sum(x.sites * x.features for x in ends) * plan.batch_size  # of at least a byte each
+    places = plan.placements.values()
     untouched = sum(untouched_bytes(place, plan.batch_size) for place in places) * plan.devices // 4
     moved = _BYTES_A_WEIGHT * (plan.model.num_parameters - untouched) + values
     return Work(2 * multiply_adds * plan.batch_size, moved)

@@ -15,8 +15,8 @@ from partition.data import open_data
 from partition.dsl import Model
 from partition.errors import UsageError
 from partition.hardware.machine import cores
-from partition.plans import Plan
-from partition.plans import plan as make_plan
+from partition.planning.making import plan as make_plan
+from partition.planning.plans import Plan
 from partition.runtime.devices import device_grid
 from partition.training import train
 from partition.training.run import Run

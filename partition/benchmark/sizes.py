@@ -6,7 +6,7 @@ from typing import Any
 
 from partition.benchmark.limits import Limits, step_work
 from partition.dsl import Model
-from partition.plans import inside, plan
+from partition.planning.making import plan
 from partition.runtime.devices import device_memory
 
 _MOST_SECONDS = 3.0  # of a step at the machine's limit
@@ -30,7 +30,7 @@ def fitting_build(name: str, batch_size: int, limits: Limits) -> tuple[Model, di
     """The model, and the arguments that built it. If none fits, it is the smallest."""
     for model, arguments in _builds(name):
         alone = plan(model, 1, batch_size)
-        fits = sum(inside(alone).costs.memory) <= _MOST_MEMORY * device_memory()
+        fits = sum(alone.costs.memory) <= _MOST_MEMORY * device_memory()
         if fits and limits.seconds(step_work(alone)) <= _MOST_SECONDS:
             return model, arguments
     return model, arguments

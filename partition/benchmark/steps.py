@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from partition.data import Examples, Position
-from partition.plans import Plan, inside
-from partition.runtime.network import program_of
+from partition.planning.plans import Plan
 from partition.training.capacity import check_capacity
 from partition.training.server import Threads
 from partition.training.strategies import start
@@ -29,7 +28,7 @@ class _OneBatch:
             x.name: random_ids(x, size)
             if x.sparse
             else rng.integers(2, size=(size, *x.shape), dtype=np.uint8)
-            for x in inside(plan).graph.inputs
+            for x in plan.dataflow.inputs
         }
 
     def __len__(self) -> int:
@@ -41,13 +40,13 @@ class _OneBatch:
 
 def time_steps(plan: Plan, seconds: float, kernel: str = "auto") -> tuple[float, str]:
     """The median step of `Sync`, over about that long and after compiling, and the kernel."""
-    examples = Examples(_OneBatch(plan), inside(plan).graph, "", None)
+    examples = Examples(_OneBatch(plan), plan.dataflow, "", None)
     job = with_pulled(replace(probe_job(plan, kernel), examples=examples))
-    check_capacity(inside(plan), Sync(), job.optimizer, ())
+    check_capacity(plan, Sync(), job.optimizer, ())
     trainer, ends = start(Sync(), job, Threads(1, plan.devices)), list[float]()
 
     def enough() -> bool:
         return len(ends) > _WARM_STEPS + _LEAST_STEPS and ends[-1] - ends[_WARM_STEPS] >= seconds
 
     trainer.advance(Position(), None, lambda _: ends.append(time.perf_counter()), enough)
-    return statistics.median(np.diff(ends[_WARM_STEPS:])), program_of(trainer.network).backend.name
+    return statistics.median(np.diff(ends[_WARM_STEPS:])), trainer.network.program.backend.name

@@ -29,10 +29,9 @@ def versions(wanted: bool) -> None:
 def models() -> None:
     """List the zoo."""
     from partition.cli.models import zoo
-    from partition.dsl.graph import graph_of
 
     print(f"{'model':<18} {'input':<12} {'parameters':>14}")
     for name, module in zoo().items():
-        shape = "×".join(map(str, graph_of(module.model).inputs[0].shape))
+        shape = "×".join(map(str, module.model.dataflow.inputs[0].shape))
         about = str(module.__doc__).splitlines()[0]
         print(f"{name:<18} {shape:<12} {module.model.num_parameters:>14,}  {about}")

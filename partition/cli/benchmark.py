@@ -84,12 +84,11 @@ def _model_for(data: str) -> str:
 
     from partition.cli.models import zoo
     from partition.data import open_data
-    from partition.dsl.graph import graph_of
 
     first = next(iter(open_data(data, "--data").values()))[np.arange(1)]
     shapes = [array.shape[1:] for name, array in first.items() if name.lower() != "y"]
     for name, module in zoo().items():
-        wanted = graph_of(module.model).inputs[0].shape
+        wanted = module.model.dataflow.inputs[0].shape
         if any(wanted in (shape, (*shape, 1)) for shape in shapes):
             return name
     raise UsageError(

@@ -15,7 +15,9 @@ from partition.cli.building import Building, build
 from partition.dsl import Model
 from partition.errors import MissingError, UsageError, check_name
 from partition.formats import PLAN_FILE, local_path
-from partition.plans import Hardware, Plan, changed, choose_plan
+from partition.hardware.presets import Hardware
+from partition.planning.making import changed, choose_plan
+from partition.planning.plans import Plan
 
 
 def zoo_names() -> list[str]:

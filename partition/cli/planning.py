@@ -52,7 +52,6 @@ def plan(
     from partition.cli.building import Building
     from partition.cli.models import file_of, find_plan
     from partition.formats import writing
-    from partition.plans import inside
     from partition.report import plan_page, plan_view, show
 
     read = {"MODEL": file_of(model), "--model": file_of(own)}
@@ -67,10 +66,10 @@ def plan(
         extra = {"advice": chosen.advice()} if advice else {}
         print(json.dumps(chosen.summary() | extra, indent=2))
     else:
-        show(plan_view(inside(chosen), name, given_or(advice, chosen.devices > 1)))
+        show(plan_view(chosen, name, given_or(advice, chosen.devices > 1)))
     if html:
         with writing(html) as file:
-            file.write(plan_page(inside(chosen), name).encode())
+            file.write(plan_page(chosen, name).encode())
 
 
 def verify(

@@ -54,7 +54,6 @@ def predict(
 
     from partition.cli.data import named_half, source
     from partition.data import Examples, held_out, read_array
-    from partition.dsl.graph import graph_of
     from partition.formats import writing
 
     bare = data.suffix.lower() == ".npy" or (data.is_file() and not data.suffix)
@@ -65,17 +64,17 @@ def predict(
         raise UsageError(f"--out is {out}, but the outputs are in NumPy's format; end it in .npy")
     wanted = names[0] if len(names) == 1 else names or None
     network = _load(run, devices, own, kernel=kernel, dtype=dtype, outputs=wanted)
-    graph = graph_of(network.plan.model)
-    if not (archive or isinstance(graph.outputs, str)):
+    flow = network.plan.model.dataflow
+    if not (archive or isinstance(flow.outputs, str)):
         raise UsageError(
-            f"--out is {out}, which holds one array, but the outputs are {[*graph.outputs]}; end "
+            f"--out is {out}, which holds one array, but the outputs are {[*flow.outputs]}; end "
             "it in .npz, or choose one layer with --outputs"
         )
     half, found = held_out(x, str(data), _first_id(run), named_half(datasets))
-    examples = Examples(found, graph, str(data), None)
+    examples = Examples(found, flow, str(data), None)
     examples.check_all()
     batches = [*map(network.predict, examples.in_order(network.plan.batch_size))]
-    batches = [y if isinstance(y, dict) else {graph.outputs: y} for y in batches]
+    batches = [y if isinstance(y, dict) else {flow.outputs: y} for y in batches]
     results = {name: np.concatenate([y[name] for y in batches]) for name in batches[0]}
     with writing(out) as file:
         if archive:
@@ -118,7 +117,6 @@ def evaluate(
     import_jax()
     from partition.cli.data import named_half, source
     from partition.data import Examples, held_out
-    from partition.dsl.graph import graph_of
     from partition.report.text import count, scores
     from partition.training.losses import labels_for
     from partition.training.metrics import checked_metrics, measure
@@ -130,7 +128,7 @@ def evaluate(
     labels = replace(labels, ignored=ignore_label)
     half, found = held_out(source(data, datasets), "--data", _first_id(run), named_half(datasets))
     try:
-        examples = Examples(found, graph_of(model), f"{data} ({half})", labels)
+        examples = Examples(found, model.dataflow, f"{data} ({half})", labels)
     except UsageError as error:
         hint = ". For a regression, give --metrics r2" * (not metrics and "'y'" in str(error))
         raise UsageError(f"{error}{hint}") from None

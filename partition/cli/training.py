@@ -122,7 +122,7 @@ def train(
     from partition.cli.data import class_weights, source
     from partition.cli.models import find_model, own_model
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
-    from partition.plans import choose_plan, saved_choices
+    from partition.planning.making import choose_plan, saved_choices
     from partition.report.text import scores
     from partition.runtime.devices import divide_cpu, keep_to_cpu
 

@@ -13,10 +13,10 @@ from partition.data.labels import Labels
 from partition.data.libsvm import Libsvm, Numbering
 from partition.data.rows import is_stored
 from partition.data.sources import Source
-from partition.dsl.graph import Graph
 from partition.dsl.inputs import check_ids, conform, for_device, is_sparse
-from partition.dsl.nodes import USUAL_IDS
 from partition.errors import UsageError
+from partition.ir.dataflow import Dataflow
+from partition.ir.nodes import USUAL_IDS
 
 _CHECKED_AT_ONCE = 1 << 22  # values
 
@@ -27,14 +27,14 @@ class Examples:
     With `labels`, "y" must hold those.
     """
 
-    def __init__(self, source: Source, graph: Graph, place: str, labels: Labels | None) -> None:
+    def __init__(self, source: Source, flow: Dataflow, place: str, labels: Labels | None) -> None:
         self.first_id: Numbering | None = None
         if isinstance(source, Libsvm):
-            source = source.for_model(graph, labels)
+            source = source.for_model(flow, labels)
             if labels and labels.ignored is not None:
                 labels = replace(labels, ignored=math.nan)
             self.first_id = source.numbering
-        self._source, self._graph, self._place, self._labels = source, graph, place, labels
+        self._source, self._flow, self._place, self._labels = source, flow, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")
         given = source.arrays if isinstance(source, Arrays) else {}
@@ -81,7 +81,7 @@ class Examples:
                 )
             if not is_sparse(array):
                 batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
-        for node in self._graph.inputs:
+        for node in self._flow.inputs:
             raw = batch[node.name]
             if node.sparse:
                 self._check_matrix(node.name, raw, indices)
@@ -139,7 +139,7 @@ class Examples:
 
     def _shaped(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Checks the arrays' names and shapes. It copies nothing."""
-        shaped, inputs = dict(arrays), self._graph.inputs
+        shaped, inputs = dict(arrays), self._flow.inputs
         named = {node.name for node in inputs}
         for name, needed in {"x": bool(named - set(arrays)), "y": bool(self._labels)}.items():
             if needed and name not in arrays and name.upper() in set(arrays) - named:

@@ -17,11 +17,11 @@ from partition import dsl
 from partition.data.arrays import require_here
 from partition.data.labels import Labels
 from partition.data.libsvm_text import Parsed, Piece, parse, pieces, row_of
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import Node
 from partition.errors import UsageError
 from partition.formats import unpacked_name
 from partition.hardware.machine import host_memory
+from partition.ir.dataflow import Dataflow
+from partition.ir.nodes import Node
 
 # How a model's training files were numbered: their first id, or if their classes start at 1,
 # [first id, 1]. It is JSON, and others only keep it and give it back.
@@ -100,19 +100,19 @@ class Libsvm:
     def numbering(self) -> Numbering:
         return [self._first_id, 1] if self._first_label else self._first_id
 
-    def for_model(self, graph: Graph, labels: Labels | None) -> "Libsvm":
+    def for_model(self, flow: Dataflow, labels: Labels | None) -> "Libsvm":
         """With the width of the model's input, and classes from 0. Labels that are ignored become
         NaN first, since 0 may be one of them."""
         own, known = copy.copy(self), self._set.numbering
         first_id, first_label = known if isinstance(known, list) else (known, None)
         first_label = 0 if isinstance(known, int) else first_label
-        own._node = graph.nodes.get("x", graph.inputs[0])
-        own._first_id = self._settled_id(graph, own._node, first_id)
+        own._node = flow.nodes.get("x", flow.inputs[0])
+        own._first_id = self._settled_id(flow, own._node, first_id)
         ignored = labels.ignored if labels else None
         own._y = y = np.where(self._y == ignored, np.nan, self._y)
         present = np.concatenate(self._set.labels)
         present, several = present[present != ignored], self._set.several
-        shape = graph.nodes[graph.outputs].shape if isinstance(graph.outputs, str) else ()
+        shape = flow.nodes[flow.outputs].shape if isinstance(flow.outputs, str) else ()
         own._classes = outputs = (labels.shape if labels else shape or (0,))[-1]
         classes = np.arange(max(outputs, 2))
         if labels and several and (labels.kind != "probabilities" or outputs < 2):
@@ -141,7 +141,7 @@ class Libsvm:
             own._y = y[:0]  # to predict needs none
         return own
 
-    def _settled_id(self, graph: Graph, node: Node, first: int | None) -> int:
+    def _settled_id(self, flow: Dataflow, node: Node, first: int | None) -> int:
         zero, (largest, place), width = self._set.zero, self._set.largest, math.prod(node.shape)
         if first == 1 and zero:
             raise UsageError(
@@ -149,7 +149,7 @@ class Libsvm:
                 "it, or number the file as the training data was"
             )
         is_open = first is None and not zero and 0 < largest < width
-        if is_open and not (self._set.trains and _takes_any_order(graph, node)):
+        if is_open and not (self._set.trains and _takes_any_order(flow, node)):
             raise UsageError(
                 f"{self._files[0]} has neither the id 0 nor the id {width}, so it does not show "
                 "where its ids start, and the model's results depend on that; add 0:0 to one line "
@@ -196,11 +196,11 @@ class Libsvm:
         return lines
 
 
-def _takes_any_order(graph: Graph, node: Node) -> bool:
+def _takes_any_order(flow: Dataflow, node: Node) -> bool:
     """Whether, before training, one of the node's positions is as good as another."""
-    readers = (x for x in graph.layers if node.name in (y.name for y in graph.sources(x)))
+    readers = (x for x in flow.layers if node.name in (y.name for y in flow.sources(x)))
     return all(
         isinstance(x.layer, dsl.Dense)
-        or (isinstance(x.layer, _SAME_FOR_ALL_IDS) and _takes_any_order(graph, x))
+        or (isinstance(x.layer, _SAME_FOR_ALL_IDS) and _takes_any_order(flow, x))
         for x in readers
     )

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl.connectivity import Axis, Padding, Window
 from partition.errors import UsageError, check_name, whole_number
+from partition.ir.connectivity import Axis, Padding, Window
 
 Sizes = int | Sequence[int]
 Paddings = str | int | Sequence[str | int | Sequence[int]]
@@ -137,8 +137,12 @@ def name(place: str, value: Any) -> str | None:
     return value
 
 
-def _per_axis(shape: tuple[int, ...], what: str, value: Any) -> tuple[Any, ...]:
-    rank = len(shape) - 1
+def per_axis(shape: tuple[int, ...], what: str, value: Any) -> tuple[Any, ...]:
+    if not 1 <= (rank := len(shape) - 1) <= 3:
+        raise UsageError(
+            f"its input has shape {shape}; it needs 1 to 3 grid axes and then the features, "
+            "such as (28, 28, 1)"
+        )
     if not isinstance(value, tuple):
         return (value,) * rank
     if len(value) != rank:
@@ -150,19 +154,14 @@ def _per_axis(shape: tuple[int, ...], what: str, value: Any) -> tuple[Any, ...]:
     return value
 
 
-def _axes(
+def axes(
     shape: tuple[int, ...], size: Sizes, strides: Sizes, dilation: Sizes, pads: Paddings
 ) -> tuple[Axis, ...]:
     grid = shape[:-1]
-    if not 1 <= len(grid) <= 3:
-        raise UsageError(
-            f"its input has shape {shape}; it needs 1 to 3 grid axes and then the features, "
-            "such as (28, 28, 1)"
-        )
     if len(grid) == 1 and isinstance(pads, tuple) and list(map(type, pads)) == [int, int]:
         pads = (pads,)  # on one axis, two numbers can only mean (low, high)
     given = {"window": size, "strides": strides, "dilation": dilation, "padding": pads}
-    *columns, entries = (_per_axis(shape, what, value) for what, value in given.items())
+    *columns, entries = (per_axis(shape, what, value) for what, value in given.items())
     paddings: list[Padding] = [(e, e) if isinstance(e, int) else e for e in entries]
     return tuple(map(Axis, grid, *columns, paddings))
 
@@ -171,15 +170,15 @@ def window(
     shape: tuple[int, ...], size: Sizes, strides: Sizes, dilation: Sizes, pads: Paddings
 ) -> Window:
     """The window that a layer's arguments describe on an input of `shape`."""
-    axes = _axes(shape, size, strides, dilation, pads)
-    for a, axis in enumerate(axes):
+    found = axes(shape, size, strides, dilation, pads)
+    for a, axis in enumerate(found):
         if axis.outputs < 1:
             raise UsageError(
                 f"the window spans {axis.extent} sites along axis {a}, but its input {shape} has "
                 f"{axis.inputs + sum(axis.pads)} there with padding; use a smaller window or "
                 'padding="SAME"'
             )
-    return _within_limits(Window(axes))
+    return within_limits(found)
 
 
 def transposed_window(
@@ -191,9 +190,9 @@ def transposed_window(
     output_grid: Sizes | None,
 ) -> Window:
     """The window that leads from a transposed layer's output to its input, of `shape`."""
-    axes = []
-    given = _axes(shape, size, strides, dilation, pads)
-    for a, wanted in enumerate(_per_axis(shape, "output_grid", output_grid)):
+    found = []
+    given = axes(shape, size, strides, dilation, pads)
+    for a, wanted in enumerate(per_axis(shape, "output_grid", output_grid)):
         axis, sites = given[a], shape[a]
         if axis.padding in ("SAME", "CIRCULAR"):
             least, usual = (sites - 1) * axis.stride + 1, sites * axis.stride
@@ -207,12 +206,13 @@ def transposed_window(
                 f"an output of {chosen} sites along axis {a} does not lead to the {sites} of its "
                 f"input {shape}; {fix}"
             )
-        axes.append(replace(axis, inputs=chosen))
-    return _within_limits(Window(tuple(axes)))
+        found.append(replace(axis, inputs=chosen))
+    return within_limits(tuple(found))
 
 
-def _within_limits(window: Window) -> Window:
+def within_limits(found: tuple[Axis, ...]) -> Window:
     """Plans and tables take memory for a window's padding too."""
+    window = Window(found)
     grid = tuple(axis.inputs for axis in window.axes)
     padded = tuple(axis.inputs + sum(axis.pads) for axis in window.axes)
     for what, shape, most in (

@@ -1,32 +1,12 @@
-"""Arrays that belong to a model: constants, a matrix's values, and where a parameter starts."""
+"""Checks the arrays that are given to layers."""
 
-import hashlib
 import reprlib
 from typing import Any
 
 import numpy as np
 
 from partition.errors import UsageError
-
-
-class Data:
-    """A copy that cannot change, and so can be compared and hashed."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = np.array(array, "<f4" if array.dtype.kind == "f" else "<i4", order="C")
-        self.array.flags.writeable = False
-        content = hashlib.sha256(self.array.dtype.kind.encode())
-        content.update(self.array.data)
-        self.shape, self.digest = array.shape, content.hexdigest()[:32]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Data) and repr(self) == repr(other)
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __repr__(self) -> str:
-        return f"<{'×'.join(map(str, self.shape))} array, {self.digest}>"
+from partition.ir.arrays import Data
 
 
 def _array(place: str, value: Any, kinds: str, wanted: str) -> np.ndarray:

@@ -1,17 +1,29 @@
-"""From calls of layers to nodes: their order, their names and their wiring."""
+"""From calls of layers to nodes: their order, their names and their primitives."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from partition.dsl.index_sets import with_index_sets
+from partition.dsl.calls import Call, Input, Layer, ScanCall, Symbol, kind
+from partition.dsl.index_sets import find_index_sets
 from partition.dsl.layers.loops import ScanEnd, ScanOutput
-from partition.dsl.nodes import Call, Input, Layer, LayerNode, Node, ScanCall, Value, kind
 from partition.errors import UsageError
+from partition.ir.connectivity import Window
+from partition.ir.dataflow import LayerNode
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+
+WINDOW_SIZES = "kernel_size", "window_shape", "connectivity", "factor"  # the layers' words for it
 
 
-def build(inputs: list[Input], outputs: list[Value]) -> dict[Value, Node]:
+class AmbiguousWindowError(UsageError):
+    layer: str
+    argument: str
+
+
+def build(inputs: list[Input], outputs: list[Symbol]) -> dict[Symbol, Node]:
     found = in_order(outputs)
     for x in found:
         if isinstance(x, Input) and x not in inputs:
@@ -21,24 +33,25 @@ def build(inputs: list[Input], outputs: list[Value]) -> dict[Value, Node]:
             raise UsageError(f"Model: no output reads Input {x.name!r}; use it, or remove it")
     named = {x.layer.name: x for x in found if isinstance(x, Call) and x.layer.name}
     calls = [x for x in in_order(outputs, named) if isinstance(x, Call)]
-    nodes: dict[Value, Node] = {x: Node(x.name, x.shape, sparse=bool(x.sparse)) for x in inputs}
-    earlier = {node.name: node for node in nodes.values()}
+    nodes: dict[Symbol, Node] = {x: Node(x.name, x.shape, sparse=bool(x.sparse)) for x in inputs}
+    earlier: dict[str, LayerNode] = {}
     for call, layer in _named(inputs, calls).items():
-        nodes[call] = node = _wired(layer, [nodes[x] for x in call.inputs], earlier)
+        nodes[call] = node = _expanded(layer, [nodes[x] for x in call.inputs], earlier)
         earlier[node.name] = node
-    return dict(zip(nodes, with_index_sets([*nodes.values()]), strict=True))
+    find_index_sets([*earlier.values()])
+    return nodes
 
 
-def in_order(outputs: list[Value], named: Mapping[str, Call] = {}) -> dict[Value, None]:
+def in_order(outputs: list[Symbol], named: Mapping[str, Call] = {}) -> dict[Symbol, None]:
     """Depth first and without recursion, so that a model may be of any depth.
 
     The outputs of a scan come together, and a tied layer after the `named` one that it is tied to.
     """
-    done: dict[Value, None] = {}
-    stack, opened = outputs[::-1], set[Value]()
+    done: dict[Symbol, None] = {}
+    stack, opened = outputs[::-1], set[Symbol]()
     while stack:
         opened.add(value := stack[-1])
-        together: Sequence[Value] = [value]
+        together: Sequence[Symbol] = [value]
         if isinstance(value, Call) and value.scan and isinstance(value.layer, ScanOutput):
             together = value.scan.outputs
         calls = [x for x in together if isinstance(x, Call)]
@@ -86,33 +99,57 @@ def _named(inputs: list[Input], calls: list[Call]) -> dict[Call, Layer]:
     return layers
 
 
-def _wired(layer: Layer, sources: list[Node], earlier: Mapping[str, Node]) -> LayerNode:
+def _expanded(layer: Layer, sources: list[Node], earlier: Mapping[str, LayerNode]) -> LayerNode:
+    name = str(layer.name)
+    sources = [x.result if isinstance(x, LayerNode) else x for x in sources]
     try:
         if (ids := next((x for x in sources if x.sparse), None)) and not layer._looks_up:
             raise UsageError(
                 f"its input {ids.name!r} is sparse, which only Dense can read; put a Dense layer "
                 "first, and scale the matrix itself if need be"
             )
-        wiring = layer._wire_among(earlier, *sources)
+        *inner, y = _new_primitives(layer._expand_among(earlier, *sources))
     except UsageError as error:
-        raise UsageError(f"layer {layer.name!r}: {error}") from error.__cause__
-    loop = wiring.loop or next((x.loop for x in sources if x.loop), None)
-    return LayerNode(
-        str(layer.name),
-        wiring.shape,
-        layer,
-        tuple(x.name for x in sources),
-        wiring,
-        batched=wiring.crosses in ("state", "last", "all") or any(x.batched for x in sources),
-        loop=None if wiring.leaves else loop,
-    )
+        raise UsageError(f"layer {name!r}: {error}") from error.__cause__
+    y.name = name
+    for number, each in enumerate(inner):
+        each.name, each.inside = f"{name}\t{number}", name  # no name of a user's has a tab
+    node = LayerNode(layer, kind(type(layer)), [x.name for x in sources], [*inner, y])
+    for x in sources:
+        _check_window(node, x)
+        if len(y.grid) == 1 and (node.edges or x.grid == y.grid):
+            y.flattened = y.flattened or (x.grid if len(x.grid) > 1 else x.flattened)
+    return node
+
+
+def _new_primitives(y: Node) -> dict[Primitive, None]:
+    """Those that lead to y and have no name yet, each after its operands."""
+    if y.name or not isinstance(y, Primitive):
+        return {}
+    return {x: None for operand in y.operands for x in _new_primitives(operand)} | {y: None}
+
+
+def _check_window(node: LayerNode, x: Node) -> None:
+    windows = (w for each in node.primitives if isinstance(w := each.connectivity, Window))
+    spans = any(max(axis.size, axis.stride, axis.repeat) > 1 for w in windows for axis in w.axes)
+    if spans and x.flattened and x.sites == math.prod(x.flattened):
+        for argument in (f.name for f in fields(node.layer) if f.name in WINDOW_SIZES):
+            if isinstance(size := getattr(node.layer, argument), int):
+                error = AmbiguousWindowError(
+                    f"layer {node.name!r}: {argument} is {size}, which could run along the line "
+                    f"of {x.sites} sites that {x.name!r} is, or over the grid {x.flattened} that a "
+                    f"layer on a graph has flattened; give ({size},) for the line, or put "
+                    f"pt.Reshape({(*x.flattened, x.features)}) before it"
+                )
+                error.layer, error.argument = node.name, argument
+                raise error
 
 
 class Replay:
     """Calls the layers of a model that was built before, to build another of them."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
-        self.values: dict[str, Value] = {x.name: x for x in inputs}
+        self.values: dict[str, Symbol] = {x.name: x for x in inputs}
         self._scans: dict[str, ScanCall] = {}
 
     def call(self, layer: Layer, inputs: Sequence[str]) -> None:

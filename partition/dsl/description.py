@@ -14,23 +14,23 @@ import numpy as np
 
 from partition.dsl import edges, layers
 from partition.dsl.arguments import ACTIVATIONS, JaxFunction
-from partition.dsl.arrays import Data
-from partition.dsl.building import Replay
-from partition.dsl.connectivity import Edges
-from partition.dsl.graph import Model, with_outputs
-from partition.dsl.nodes import Input, kind
+from partition.dsl.building import WINDOW_SIZES, AmbiguousWindowError, Replay
+from partition.dsl.calls import Input, kind
+from partition.dsl.models import Model, with_outputs
 from partition.dsl.weights import Weight
 from partition.errors import UsageError, check_name
+from partition.ir.arrays import Data
+from partition.ir.connectivity import Edges
 
-_LAYERS = {kind(layer): layer for layer in map(vars(layers).__getitem__, layers.__all__)}
+_LAYERS = {kind(layer): layer for layer in vars(layers).values() if isinstance(layer, type)}
 
 
 def describe(model: Model) -> dict[str, Any]:
-    graph = model._graph
+    flow = model.dataflow
     description = {
         "inputs": [
             {"name": node.name, "shape": node.shape} | ({"sparse": True} if node.sparse else {})
-            for node in graph.inputs
+            for node in flow.inputs
         ],
         "layers": [
             {
@@ -38,9 +38,9 @@ def describe(model: Model) -> dict[str, Any]:
                 "inputs": node.inputs,
                 "arguments": {f.name: getattr(node.layer, f.name) for f in fields(node.layer)},
             }
-            for node in graph.layers
+            for node in flow.layers
         ],
-        "outputs": graph.outputs,
+        "outputs": flow.outputs,
     }
     description |= {"site_names": model._site_names} if model._site_names else {}
     return json.loads(json.dumps(description, default=partial(_describe_argument, set())))
@@ -153,14 +153,21 @@ def _build(description: dict[str, Any], place: str, trained: bool) -> Model:
                 )
         replay.call(_LAYERS[entry["type"]](**arguments), entry["inputs"])
     outputs, values = description["outputs"], replay.values
-    if isinstance(outputs, str):
-        return Model(inputs, values[outputs])
-    return Model(inputs, {key: values[name] for key, name in outputs.items()})
+    ends = (
+        values[outputs] if isinstance(outputs, str) else {k: values[x] for k, x in outputs.items()}
+    )
+    try:
+        return Model(inputs, ends)
+    except AmbiguousWindowError as error:  # in a file of version 1 or 2, it runs along the line
+        for arguments in (entry["arguments"] for entry in description["layers"]):
+            if arguments["name"] == error.layer:
+                arguments[error.argument] = [arguments[error.argument]]
+        return _build(description, place, trained)
 
 
 def _as_cut(model: Model, outputs: str | dict[str, str]) -> Model:
     """For a network that was loaded with `outputs=`, and then saved."""
-    if not isinstance(model, Model) or model._graph.outputs == outputs:
+    if not isinstance(model, Model) or model.dataflow.outputs == outputs:
         return model
     lone = isinstance(outputs, str)
     names: list[Any] = [outputs] if lone else [*outputs]
@@ -192,6 +199,8 @@ def _facts(description: dict[str, Any]) -> list[str]:
         known = fields(_LAYERS[layer["type"]]) if layer["type"] in _LAYERS else ()
         arguments = {f.name: f.default for f in known if f.default is not MISSING}
         for argument, value in sorted((arguments | layer["arguments"]).items()):
+            if argument in WINDOW_SIZES and isinstance(value, list) and len(value) == 1:
+                (value,) = value
             if argument == "init":
                 facts.append(
                     f"an init of the shape {_brief(value).split()[0][1:]} in layer {name!r}"

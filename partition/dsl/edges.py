@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from partition.dsl.arrays import Data
-from partition.dsl.connectivity import MOST_SITES, Edges
 from partition.errors import UsageError
+from partition.ir.arrays import Data
+from partition.ir.connectivity import MOST_SITES, Edges
 
 MOST_INDEX = 2**31 - 1
 _FROM_LIST = "make its matrix with pt.edge_matrix(source, target, sources=..., targets=...)"

@@ -1,70 +1,72 @@
 """Works out which values lie on a graph's connections, and which are sequences.
 
-A layer that reads only its own row keeps its input's index set. So what one layer says of a value
-holds for all that are joined to it by such layers, inputs and constants included.
+A primitive that reads only its own row keeps its operand's index set. So what one layer says of a
+value holds for all that are joined to it by such primitives, inputs and constants included.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-from partition.dsl.connectivity import Edges, Incoming, IndexSet
-from partition.dsl.nodes import LayerNode, Node, reads_own_site
 from partition.errors import UsageError
+from partition.ir.connectivity import Edges, Everything, Incoming, IndexSet
+from partition.ir.dataflow import LayerNode
+from partition.ir.primitive import Primitive
 
 _Pairs = list[tuple[str, str]]
 
 
-def with_index_sets(nodes: Sequence[Node]) -> list[Node]:
-    named = {node.name: node for node in nodes}
-    layers = [node for node in nodes if isinstance(node, LayerNode)]
+def find_index_sets(layers: Sequence[LayerNode]) -> None:
+    """Sets the `index` of each layer and primitive."""
+    nodes = [x for layer in layers for x in layer.primitives]
     alike = [
-        (node.name, name)
-        for node in layers
-        for name in node.inputs
-        if reads_own_site(node, named[name]) and not node.wiring.loop
+        (node.name, x.name)
+        for node in nodes
+        for i, x in enumerate(node.operands)
+        if node.reads_own_site(i) and not node.border
     ]
-    crossing = [(node.name, name) for node in layers if node.wiring.loop for name in node.inputs]
-    crossing += [(x.name, x.wiring.follows) for x in layers if x.wiring.leaves and x.wiring.follows]
-    steps = _spread(alike, [*_sequences(layers)])
-    graphs = _spread(alike + crossing, [*_connections(layers)])
+    crossing = [(node.name, x.name) for node in nodes if node.border for x in node.operands]
+    crossing += [(x.name, x.follows) for x in nodes if x.leaves and x.follows]
+    steps = _spread(alike, [*_sequences(nodes)])
+    graphs = _spread(alike + crossing, [*_connections(nodes)])
 
-    indexed: dict[str, Node] = {}
+    indices: dict[str, IndexSet] = {}
     for node in nodes:
-        wiring = node.wiring if isinstance(node, LayerNode) else None
-        index, adapts = wiring.index if wiring else IndexSet(), _adapts(node, named)
+        index, adapts = node.index, _adapts(node)
         if adapts:
             index = IndexSet(steps=steps.get(node.name, 1))
-        if (adapts or (wiring and wiring.loop)) and (edges := graphs.get(node.name)):
+        if (adapts or node.border) and (edges := graphs.get(node.name)):
             fits = node.sites == index.steps * len(edges.columns)
             index = index._replace(edges=edges) if fits else index
-        if wiring and wiring.follows and not wiring.loop:
-            index = indexed[wiring.follows].index
-        indexed[node.name] = replace(node, index=index)
-    return [*indexed.values()]
+        if node.follows and not node.border:
+            index = indices[node.follows]
+        node.index = indices[node.name] = index
+    for layer in layers:
+        layer.index = layer.result.index
 
 
-def _adapts(node: Node, named: dict[str, Node]) -> bool:
-    """Whether it is a layer that takes its index set from others."""
-    if not isinstance(node, LayerNode) or node.wiring.loop:
-        return False
-    return all(reads_own_site(node, named[name]) for name in node.inputs)
+def _adapts(node: Primitive) -> bool:
+    """Whether it takes its index set from others."""
+    own = [node.reads_own_site(i) for i, x in enumerate(node.reads) if x != Everything()]
+    return all(own) and bool(own or not node.reads) and not node.border
 
 
-def _sequences(layers: list[LayerNode]) -> Iterator[tuple[str, int, str]]:
-    for node in layers:
-        if node.wiring.loop and node.wiring.crosses in ("sequence", "all"):
-            name = node.name if node.wiring.crosses == "all" else node.inputs[0]
-            yield name, node.wiring.loop.steps, node.name
+def _sequences(nodes: list[Primitive]) -> Iterator[tuple[str, int, str]]:
+    for node in nodes:
+        if node.border and node.crosses in ("sequence", "all"):
+            yield (
+                (node if node.crosses == "all" else node.source).name,
+                node.border.steps,
+                node.name,
+            )
 
 
-def _connections(layers: list[LayerNode]) -> Iterator[tuple[str, Edges, str]]:
-    for node in layers:
-        if edges := node.wiring.index.edges:
+def _connections(nodes: list[Primitive]) -> Iterator[tuple[str, Edges, str]]:
+    for node in nodes:
+        if edges := node.index.edges:
             yield node.name, edges, node.name
-        for name, reads in zip(node.inputs, node.wiring.reads, strict=True):
+        for x, reads in zip(node.operands, node.reads, strict=True):
             if isinstance(reads, Incoming):
-                yield name, reads.edges, node.name
+                yield x.name, reads.edges, node.name
 
 
 def _spread(pairs: _Pairs, facts: list[tuple[str, Any, str]]) -> dict[str, Any]:

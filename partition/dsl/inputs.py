@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import Node
 from partition.errors import UsageError, check_name
+from partition.ir.dataflow import Dataflow
+from partition.ir.nodes import Node
 
 Weights = dict[str, dict[str, np.ndarray]]
 
 
-def name_inputs(graph: Graph, x: Any) -> dict[str, Any]:
+def name_inputs(flow: Dataflow, x: Any) -> dict[str, Any]:
     """One array, or a dict of them, as a dict by input name. Each is checked, and not yet read.
 
     Other keys are ignored, so that a loss can pass on its whole batch.
     """
-    names = [node.name for node in graph.inputs]
+    names = [node.name for node in flow.inputs]
     if not isinstance(x, Mapping) or is_sparse(x):
         if len(names) > 1:
             raise UsageError(f"the model has the inputs {names}; give a dict with those keys")
@@ -27,7 +27,7 @@ def name_inputs(graph: Graph, x: Any) -> dict[str, Any]:
             f"input {missing[0]!r} is missing from {list(x)}; give a dict with the keys {names}"
         )
     arrays = {
-        node.name: _checked(node, x[node.name], f"input {node.name!r}") for node in graph.inputs
+        node.name: _checked(node, x[node.name], f"input {node.name!r}") for node in flow.inputs
     }
     lengths = {name: array.shape[0] for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
@@ -111,14 +111,14 @@ def check_ids(x: Any, place: str, examples: np.ndarray | None = None) -> None:
         )
 
 
-def check_weights(place: str, graph: Graph, weights: Any) -> Weights:
+def check_weights(place: str, flow: Dataflow, weights: Any) -> Weights:
     """Some or all of a model's weights, `{layer: {name: array}}`, as NumPy arrays."""
     if not isinstance(weights, Mapping):
         raise UsageError(
             f"{place} got a {type(weights).__name__}; give a dict by layer, as from "
             "Network.get_weights()"
         )
-    known = {node.name: node.weights for node in graph.layers if node.weights}
+    known = {node.name: node.weights for node in flow.layers if node.weights}
     checked: Weights = {}
     for layer, arrays in weights.items():
         check_name(f"{place}: layers with weights", layer, known)

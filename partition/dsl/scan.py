@@ -4,11 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from partition.dsl import arguments
-from partition.dsl.graph import Graph, Model
-from partition.dsl.layers.joins import Reshape
-from partition.dsl.layers.loops import ScanInput, ScanOutput, ScanVectors
-from partition.dsl.nodes import Call, ScanCall, Value, as_value
-from partition.errors import UsageError, check_name, whole_number
+from partition.dsl.calls import Call, ScanCall, Symbol, as_value
+from partition.dsl.layers.loops import ScanInput, ScanOutput, ScanVectors, checked_steps
+from partition.dsl.layers.reshaping import Reshape
+from partition.dsl.models import Model
+from partition.errors import UsageError, check_name
+from partition.ir.dataflow import Dataflow
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,20 @@ class Scan:
         place = self._place
         arguments.name("Scan: name", self.name)
         arguments.flag(f"{place}: return_sequences", self.return_sequences)
-        whole_number(f"{place}: steps", self.steps)
-        if not isinstance(self.cell, Model) or isinstance(self.cell._graph.outputs, str):
+        checked_steps(f"{place}: steps", self.steps)
+        if not isinstance(self.cell, Model) or isinstance(self.cell.dataflow.outputs, str):
             raise UsageError(
                 f"{place}: cell is {self.cell!r}; give a pt.Model with a dict of outputs, in which "
                 "each state has the name of its input"
             )
-        graph = self.cell._graph
-        if any(node.wiring.loop for node in graph.layers):
+        flow = self.cell.dataflow
+        if any(node.border for node in flow.primitives):
             raise UsageError(
                 f"{place}: its cell holds another Scan, and they cannot be nested; repeat the "
                 "inner cell's layers with tied_to= instead"
             )
-        for x in graph.inputs:
-            if (after := graph.nodes[self._outputs.get(x.name, x.name)].shape) != x.shape:
+        for x in flow.inputs:
+            if (after := flow.nodes[self._outputs.get(x.name, x.name)].shape) != x.shape:
                 raise UsageError(
                     f"{place}: the state {x.name!r} enters the cell with shape {x.shape} and "
                     f"leaves it with {after}; keep its shape, or give the output another name"
@@ -62,28 +63,28 @@ class Scan:
 
     @property
     def _outputs(self) -> dict[str, str]:
-        outputs = self.cell._graph.outputs
+        outputs = self.cell.dataflow.outputs
         assert isinstance(outputs, dict)
         return outputs
 
-    def __call__(self, /, *unnamed: Any, **given: Any) -> dict[str, Value]:
-        graph, call = self.cell._graph, ScanCall(self.name)
-        values = self._entered(graph, call, self._checked(graph, unnamed, given))
-        named = self.cell._named | {getattr(node.layer, "tied_to", None) for node in graph.layers}
-        for node in graph.layers:
+    def __call__(self, /, *unnamed: Any, **given: Any) -> dict[str, Symbol]:
+        flow, call = self.cell.dataflow, ScanCall(self.name)
+        values = self._entered(flow, call, self._checked(flow, unnamed, given))
+        named = self.cell._named | {getattr(node.layer, "tied_to", None) for node in flow.layers}
+        for node in flow.layers:
             inputs = tuple(values[name] for name in node.inputs)
             own = Call(node.layer, inputs, renamable=node.name not in named)
             values[node.name] = self.cell._values.get(node.name, own)  # which may be used outside
-        states, results = {x.name for x in graph.inputs}, dict[str, Value]()
+        states, results = {x.name for x in flow.inputs}, dict[str, Symbol]()
         for key, name in self._outputs.items():
-            shape, stacked = graph.nodes[name].shape, bool(self.return_sequences)
+            shape, stacked = flow.nodes[name].shape, bool(self.return_sequences)
             layer = ScanOutput("", key, shape, self.steps, key in states, stacked)
             call.outputs.append(end := Call(layer, (values[name],), call))
             results[key] = Reshape((self.steps, *shape))(end) if stacked and not shape[1:] else end
         return results
 
-    def _checked(self, graph: Graph, unnamed: Any, given: dict[str, Any]) -> dict[str, Value]:
-        names = [x.name for x in graph.inputs]
+    def _checked(self, flow: Dataflow, unnamed: Any, given: dict[str, Any]) -> dict[str, Symbol]:
+        names = [x.name for x in flow.inputs]
         if unnamed:
             raise UsageError(
                 f"{self._place} was called on a value without a name; give each by the name of "
@@ -98,9 +99,11 @@ class Scan:
             )
         return {key: as_value(self._place, x) for key, x in given.items()}
 
-    def _entered(self, graph: Graph, call: ScanCall, given: dict[str, Value]) -> dict[str, Value]:
-        values, anew = dict[str, Value](), self._read_anew(graph)
-        for x in graph.inputs:
+    def _entered(
+        self, flow: Dataflow, call: ScanCall, given: dict[str, Symbol]
+    ) -> dict[str, Symbol]:
+        values, anew = dict[str, Symbol](), self._read_anew(flow)
+        for x in flow.inputs:
             state, sources = x.name in self._outputs, tuple(filter(None, [given.get(x.name)]))
             if not state and len(x.shape) == 1:
                 sources = (Call(ScanVectors("", x.name, x.shape, self.steps), sources, call),)
@@ -108,10 +111,10 @@ class Scan:
             values[x.name] = Call(layer, sources, call)
         return values
 
-    def _read_anew(self, graph: Graph) -> set[str]:
+    def _read_anew(self, flow: Dataflow) -> set[str]:
         """What a dropout or a batch norm reads, if it does not read the state too."""
-        reads = {x.name: {x.name} for x in graph.inputs}
-        for node in graph.layers:
+        reads = {x.name: {x.name} for x in flow.inputs}
+        for node in flow.layers:
             reads[node.name] = set().union(*(reads[name] for name in node.inputs))
-        changing = (reads[x.name] for x in graph.layers if x.wiring.random or x.wiring.running)
+        changing = (reads[x.name] for x in flow.layers if x.random or x.running)
         return set().union(*(names for names in changing if names.isdisjoint(self._outputs)))

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from partition.dsl.connectivity import MOST_SITES
 from partition.dsl.edges import checked_names
-from partition.dsl.nodes import Node
 from partition.errors import UsageError, check_name
+from partition.ir.connectivity import MOST_SITES
+from partition.ir.nodes import Node
 
 SiteNames = dict[str, tuple[str | int, ...]]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from partition.dsl import arguments
 from partition.errors import check_name
+from partition.ir.nodes import Param, Shape
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Weight:
 
 
 def kernel_and_bias(
-    kernel: Weight, bias: tuple[int, ...], use_bias: bool, per: str = "site"
-) -> dict[str, Weight]:
-    return {"kernel": kernel} | ({"bias": Weight(bias, per=per, init=0)} if use_bias else {})
+    layer: Any, kernel: Shape, per: str, bias: Shape, bias_per: str = "site"
+) -> dict[str, Param]:
+    """Of a layer with the arguments `kernel_init` and `use_bias`."""
+    params = {"kernel": Param(kernel, per, layer.kernel_init, is_kernel=True)}
+    return params | ({"bias": Param(bias, bias_per, 0.0)} if layer.use_bias else {})

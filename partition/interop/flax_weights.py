@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from partition.dsl import Local, Model
-from partition.dsl.graph import graph_of
 from partition.dsl.inputs import Weights, check_weights
-from partition.dsl.nodes import LayerNode
 from partition.errors import UsageError
+from partition.ir.dataflow import LayerNode
 
 
 def from_flax(model: Model, params: Mapping[str, Any]) -> Weights:
@@ -21,7 +20,7 @@ def from_flax(model: Model, params: Mapping[str, Any]) -> Weights:
     """
     locals_ = _locals("from_flax", model)
     nested = (
-        isinstance(params, Mapping) and "params" in params and "params" not in graph_of(model).nodes
+        isinstance(params, Mapping) and "params" in params and "params" not in model.dataflow.nodes
     )
     weights: dict[str, Any] = {}
     for collection in [params["params"], params.get("batch_stats", {})] if nested else [params]:
@@ -44,19 +43,19 @@ def from_flax(model: Model, params: Mapping[str, Any]) -> Weights:
                 )
             kernel = kernel.reshape(*node.grid, channels, *window, features)
             weights[name]["kernel"] = np.moveaxis(kernel, rank, -2)
-    return check_weights("from_flax", graph_of(model), weights)
+    return check_weights("from_flax", model.dataflow, weights)
 
 
 def to_flax(model: Model, weights: Mapping[str, Mapping[str, Any]]) -> dict[str, Weights]:
     """The inverse of `from_flax`: Linen variables, from what `Network.get_weights` gives."""
     locals_ = _locals("to_flax", model)
     variables: dict[str, Weights] = {}
-    for layer, arrays in check_weights("to_flax", graph_of(model), weights).items():
+    for layer, arrays in check_weights("to_flax", model.dataflow, weights).items():
         for name, array in arrays.items():
             if name == "kernel" and (node := locals_.get(layer)):
                 array = np.moveaxis(array, -2, len(node.grid)).reshape(_flax_shape(node))
             collection = (
-                "batch_stats" if name in graph_of(model).running.get(layer, ()) else "params"
+                "batch_stats" if name in model.dataflow.running.get(layer, ()) else "params"
             )
             variables.setdefault(collection, {}).setdefault(layer, {})[name] = array
     return variables
@@ -65,7 +64,7 @@ def to_flax(model: Model, weights: Mapping[str, Mapping[str, Any]]) -> dict[str,
 def _locals(place: str, model: Model) -> dict[str, LayerNode]:
     if not isinstance(model, Model):
         raise UsageError(f"{place}: model is a {type(model).__name__}; give a pt.Model first")
-    return {node.name: node for node in graph_of(model).layers if isinstance(node.layer, Local)}
+    return {node.name: node for node in model.dataflow.layers if isinstance(node.layer, Local)}
 
 
 def _flax_shape(node: LayerNode) -> tuple[int, ...]:

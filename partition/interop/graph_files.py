@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from partition.dsl.connectivity import MOST_SITES
 from partition.dsl.edges import as_text, checked_names, edge_matrix
 from partition.errors import UsageError, check_name
 from partition.formats import PathLike, local_path, open_unpacked, reading, unpacked_name
 from partition.interop.adjacency_tables import read_adjacency
 from partition.interop.edge_tables import Column, NoHeaderError, read_edges
 from partition.interop.tables import NUMBER, Lines, lines_of
+from partition.ir.connectivity import MOST_SITES
 
 _USUAL = "source", "target", None
 _WEIGHTED = re.compile(rf"(.*\S)\s*,\s*({NUMBER})")

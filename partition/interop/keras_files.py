@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from partition.dsl import Conv, Model
-from partition.dsl.connectivity import Window
-from partition.dsl.graph import graph_of
 from partition.dsl.inputs import Weights, check_weights
 from partition.errors import UsageError, check_name
 from partition.formats import PathLike, local_path, open_hdf5, parse_json, reading
@@ -17,6 +15,7 @@ from partition.interop.keras_graphs import described_layers
 from partition.interop.keras_models import Translation, as_in_keras, in_layer
 from partition.interop.keras_stores import by_name, by_position
 from partition.interop.keras_weights import convert
+from partition.ir.connectivity import Window
 
 _RESAVE = "save it in Keras with model.save('model.keras')"
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
@@ -69,24 +68,24 @@ def _read(stored: Any, description: Any, model: Model | None) -> tuple[Model, We
     if stored.attrs.get("backend") in ("theano", b"theano"):
         _check_theano(model)
     layers, weights = described_layers(description), {}
-    for node in (node for node in graph_of(model).layers if node.weights):
+    for node in (node for node in model.dataflow.layers if node.weights):
         if layers:
             check_name("the file's layers", node.name, layers)
         with in_layer(node.name):
             if given and layers:
-                node = as_in_keras(layers, node, graph_of(model).sources(node)[0])
+                node = as_in_keras(layers, node, model.dataflow.sources(node)[0])
             arrays = (
                 by_name(stored, layers, node) if named else by_position(stored, layers, model, node)
             )
             weights[node.name] = convert(node, arrays, channels_first)
-    check_weights("its weights", graph_of(model), weights)
+    check_weights("its weights", model.dataflow, weights)
     for name, order in rows.items():
         weights[name]["kernel"] = weights[name]["kernel"][order]
     return model, weights
 
 
 def _check_theano(model: Model) -> None:
-    for node in graph_of(model).layers:
+    for node in model.dataflow.layers:
         if isinstance(window := node.connectivity, Window) and window.size > 1:
             pads = not node.weights and any(any(axis.pads) for axis in window.axes)
             if pads or isinstance(node.layer, Conv):

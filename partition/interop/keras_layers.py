@@ -8,8 +8,9 @@ import numpy as np
 
 from partition.dsl import layers
 from partition.dsl.arguments import JaxFunction, window
-from partition.dsl.nodes import Layer, Shape
+from partition.dsl.calls import Layer
 from partition.errors import UsageError, check_name
+from partition.ir.nodes import Shape
 
 Config = dict[str, Any]
 

@@ -1,5 +1,6 @@
 """A Keras model's saved description, as one of our models."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from partition.dsl import Activation, Dense, Dropout, Flatten, Input, Model, Rescale
-from partition.dsl.connectivity import Window
-from partition.dsl.nodes import Layer, LayerNode, Node, Value, wiring_of
+from partition.dsl.calls import Layer, Symbol, expansion
 from partition.errors import UsageError
 from partition.interop.keras_graphs import KerasLayer, flattened
 from partition.interop.keras_layers import Config, translate, zero_padding
+from partition.ir.connectivity import Window
+from partition.ir.dataflow import LayerNode
+from partition.ir.nodes import Node
 
 
 @contextmanager
@@ -36,7 +39,7 @@ class Translation:
         self.channels_first = _is_channels_first(layers)
         self.rows: dict[str, np.ndarray] = {}
         self._orders: dict[str, np.ndarray] = {}  # the same, for the vectors themselves
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, Symbol] = {}
         self._nodes: dict[str, Node] = {}
         read = {name for layer in layers for name in layer.sources}
         for kind, config, sources, _ in layers:
@@ -98,7 +101,7 @@ class Translation:
 
     def _add(self, name: str, layer: Layer, sources: list[str]) -> None:
         self._values[name] = replace(layer, name=name)(*(self._values[x] for x in sources))
-        self._nodes[name] = Node(name, wiring_of(layer, *(self._nodes[x] for x in sources)).shape)
+        self._nodes[name] = Node(name, expansion(layer, *(self._nodes[x] for x in sources)).shape)
 
 
 def as_in_keras(layers: dict[str, KerasLayer], node: LayerNode, source: Node) -> LayerNode:
@@ -121,10 +124,8 @@ def as_in_keras(layers: dict[str, KerasLayer], node: LayerNode, source: Node) ->
     if before and before.kind.startswith("ZeroPadding") and not padded:
         pads = zero_padding(before.config, source.shape)
     shape = (*(n + sum(pad) for n, pad in zip(source.grid, pads, strict=True)), source.features)
-    wiring = wiring_of(
-        translate(kind, config | {"activation": "linear"}, shape, 0), Node("", shape)
-    )
-    (window,) = wiring.reads
+    layer = translate(kind, config | {"activation": "linear"}, shape, 0)
+    window = expansion(layer, Node("", shape)).connectivity
     assert isinstance(window, Window)
     axes = (
         replace(axis, inputs=n, padding=(axis.pads[0] + low, axis.pads[1] + high))
@@ -132,7 +133,9 @@ def as_in_keras(layers: dict[str, KerasLayer], node: LayerNode, source: Node) ->
     )
     if (theirs := _reading(Window(tuple(axes)))) != _reading(node.connectivity):
         raise UsageError(f"its window differs from Keras's; give it {theirs}")
-    return replace(node, wiring=replace(node.wiring, reads=(window,)))
+    stored = copy.copy(node)
+    stored.connectivity = window
+    return stored
 
 
 def _reading(window: Window) -> str:

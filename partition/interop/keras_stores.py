@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from partition.dsl import BatchNorm, Conv, Dense, LayerNorm, Local, Model
-from partition.dsl.graph import graph_of
-from partition.dsl.nodes import LayerNode
 from partition.errors import UsageError, check_name
 from partition.interop.keras_graphs import KerasLayer
+from partition.ir.dataflow import LayerNode
 
 Arrays = dict[str, np.ndarray]
 Layers = dict[str, KerasLayer]  # none for a file of weights alone
@@ -96,9 +95,9 @@ def _undescribed(leaves: list[tuple[str, Any]], model: Model, node: LayerNode) -
         return dict(leaves)[node.name]
     pattern = re.compile(rf".*/{_GROUPS.get(type(node.layer))}(?:_(\d+))?")
     theirs = {group.name: x for _, group in leaves if (x := pattern.fullmatch(group.name))}
-    ours = [x.name for x in graph_of(model).layers if type(x.layer) is type(node.layer)]
-    reads = [name for x in graph_of(model).layers for name in x.inputs]
-    chain = len(reads) == len(set(reads)) == len(graph_of(model).layers)
+    ours = [x.name for x in model.dataflow.layers if type(x.layer) is type(node.layer)]
+    reads = [name for x in model.dataflow.layers for name in x.inputs]
+    chain = len(reads) == len(set(reads)) == len(model.dataflow.layers)
     # A nested model counts its layers anew, and a subclass keeps some under its attributes' names.
     flat = all(re.fullmatch(r"/(layers|_layer_\w+)/\w+", group.name) for _, group in leaves)
     if len(ours) != len(theirs) or not flat or not (chain or len(ours) == 1):

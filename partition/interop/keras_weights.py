@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from partition.dsl import Conv, LayerNorm, Local
-from partition.dsl.connectivity import Window
-from partition.dsl.nodes import LayerNode
 from partition.errors import UsageError
+from partition.ir.connectivity import Window
+from partition.ir.dataflow import LayerNode
 
 _NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
 
@@ -22,7 +22,7 @@ def convert(
             "Keras normalises only the axes that its scale has, and pt.LayerNorm all of them; give "
             "per_site=True if Keras's had all axes, and otherwise write it as a pt.Custom layer"
         )
-    if node.wiring.running:  # Keras leaves these out with scale=False or center=False
+    if node.running:  # Keras leaves these out with scale=False or center=False
         shape = node.weights["scale"]
         arrays = {"scale": np.ones(shape, np.float32), "bias": np.zeros(shape, np.float32)} | arrays
     if arrays.keys() != node.weights.keys():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partition.dsl.connectivity import Axis, Edges, SameSite, Selective, Window
+from partition.ir.connectivity import Axis, Edges, SameSite, Selective, Window
 from partition.ir.hubs import Targets
 from partition.ir.parts import Parts, cut_work
 

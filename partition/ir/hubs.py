@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partition.dsl.connectivity import Edges
+from partition.ir.connectivity import Edges
 from partition.ir.parts import Parts
 
 _LEAST_HUB = 0.25  # of a device's fair number of connections

@@ -5,8 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from partition.dsl.connectivity import Everything, Flat
-from partition.dsl.graph import Graph
+from partition.ir.connectivity import Everything, Flat
+from partition.ir.dataflow import Dataflow
 from partition.ir.layouts import WHOLE, Cover, Layout
 from partition.ir.placement import Placement, Split
 
@@ -14,35 +14,35 @@ _MOST_COVERED = 0.75  # a device that reads more of an input than this is given 
 
 
 def input_layouts(
-    graph: Graph, placements: Mapping[str, Placement], devices: int
+    flow: Dataflow, placements: Mapping[str, Placement], devices: int
 ) -> dict[str, Layout]:
     """Layers that only change single values of the inputs run on what is given. So the inputs that
     meet in such layers form a group, which has one layout."""
-    groups = {node.name: {node.name} for node in graph.inputs}
+    groups = {node.name: {node.name} for node in flow.inputs}
     for name, place in placements.items():
-        if place.split is Split.NONE and groups.keys() >= {*place.node.inputs}:
-            joined = {name}.union(*(groups[x] for x in place.node.inputs))
+        if place.split is Split.NONE and all(x.name in groups for x in place.node.operands):
+            joined = {name}.union(*(groups[x.name] for x in place.node.operands))
             groups |= dict.fromkeys(joined, joined)
     layouts: dict[str, Layout] = {}
-    for node in graph.inputs:
+    for node in flow.inputs:
         if node.name not in layouts:
             group = groups[node.name]
-            layout = _layout(graph, placements, group, devices) if devices > 1 else WHOLE
+            layout = _layout(flow, placements, group, devices) if devices > 1 else WHOLE
             layouts |= dict.fromkeys(group, layout)
     return layouts
 
 
 def _layout(
-    graph: Graph, placements: Mapping[str, Placement], group: set[str], devices: int
+    flow: Dataflow, placements: Mapping[str, Placement], group: set[str], devices: int
 ) -> Layout:
     readers = [
         (place, own, reads)
         for name, place in placements.items()
-        for source, own, reads in zip(place.node.inputs, place.readers, place.reads, strict=True)
-        if source in group and name not in group
+        for source, own, reads in zip(place.node.operands, place.readers, place.reads, strict=True)
+        if source.name in group and name not in group
     ]
     splits = {place.split for place, _, _ in readers}
-    if not group.isdisjoint(graph.output_names):
+    if not group.isdisjoint(flow.output_names):
         return WHOLE
     if splits == {Split.BATCH}:
         return Layout(batch_parts=devices, batch_first=True)
@@ -50,7 +50,7 @@ def _layout(
     flat = any(isinstance(placements[x].reads[0], Flat) for x in group if x in placements)
     if flat or len(selective) < len(readers) or splits & {Split.BATCH, Split.NONE}:
         return WHOLE
-    most, held = _MOST_COVERED * graph.nodes[min(group)].sites, []
+    most, held = _MOST_COVERED * next(x.sites for x in flow.inputs if x.name in group), []
     for device in range(devices):
         read = (reads.sources(work.sites(device)) for work, reads in dict.fromkeys(selective))
         held.append(reduce(np.union1d, read))

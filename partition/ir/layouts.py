@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partition.dsl.nodes import Node
+from partition.ir.nodes import Node
 from partition.ir.parts import Parts
 
 FLOAT_BYTES = 4

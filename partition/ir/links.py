@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from partition.dsl.connectivity import Everything, SameSite
-from partition.dsl.nodes import Node
 from partition.errors import UsageError
+from partition.ir.connectivity import Everything, SameSite
 from partition.ir.feature_groups import Reads
 from partition.ir.layouts import Cover
 from partition.ir.messages import Messages, find_messages, schedule
+from partition.ir.nodes import Node
 from partition.ir.parts import Parts
 
 # The sites that the devices read of one value, together.
@@ -43,7 +43,7 @@ class Link:
     held: Cover | None = None  # those of its sites that each device was given, if not all
     everywhere: bool = False  # whether every device computes all the readers
     backwards: bool = False  # whether the readers send sums to the source, by its halo's messages
-    in_place: bool = False  # whether the readers can pick their inputs out of a whole source
+    batch_first: bool = False  # whether the readers can pick their inputs out of a whole source
     apart: bool = False  # whether they can read a halo that is not joined to the part
 
     @cached_property
@@ -71,7 +71,7 @@ class Link:
     def route(self) -> Route:
         dense = isinstance(self.connectivity, Everything)
         if self.source_parts is None:
-            return Route.WHOLE if dense or self.everywhere or self.in_place else Route.TAKE
+            return Route.WHOLE if dense or self.everywhere or self.batch_first else Route.TAKE
         if dense:
             return Route.GATHER
         if isinstance(self.connectivity, SameSite) and self.readers.same_as(self.source_parts):
@@ -144,7 +144,7 @@ class Link:
         if read > MOST_READ:
             raise UsageError(
                 f"{self.devices:,} devices would read about {read:,.0f} sites of "
-                f"{self.source.name!r}, halos included; the limit is {MOST_READ:,}, so use fewer "
+                f"{self.source.scope!r}, halos included; the limit is {MOST_READ:,}, so use fewer "
                 "devices or a smaller window"
             )
 
@@ -155,7 +155,7 @@ class Link:
         return self._once("taken", lambda: [len(self._read(d)) for d in range(self.devices)])
 
     def _once(self, what: str, make: Callable[[], T]) -> T:
-        known, key = self.readers.halos, (what, self.connectivity, self.source_parts)
+        known, key = self.readers.known, (what, self.connectivity, self.source_parts)
         if key not in known:
             known[key] = make()
         return known[key]

@@ -1,30 +1,19 @@
-"""Turns each layer's placement into operations: the moves that bring its inputs, its arithmetic,
-and the moves that take an output to the user."""
+"""Turns each primitive's placement into operations: the moves that bring its operands, its
+arithmetic, and the moves that take an output to the user."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from partition.dsl.connectivity import SameSite
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import Node
-from partition.ir.feature_groups import units_of_a_site
+from partition.ir.connectivity import SameSite
+from partition.ir.dataflow import Dataflow
 from partition.ir.inputs import input_layouts
 from partition.ir.layouts import WHOLE, Layout, Value
 from partition.ir.links import Link, Route
-from partition.ir.moves import (
-    AllGather,
-    Exchange,
-    FromBatch,
-    Move,
-    Scatter,
-    SendBack,
-    Sum,
-    Take,
-    ToBatch,
-)
+from partition.ir.moves import AllGather, Exchange, FromBatch, Move, Take, ToBatch
+from partition.ir.nodes import Node
 from partition.ir.operations import Compute, Operation, Output
 from partition.ir.parts import Parts, lone
 from partition.ir.placement import Placement, Split
@@ -35,31 +24,56 @@ from partition.ir.steps import Step
 _MOST_LOGITS = 1 << 15
 
 
-def lower(graph: Graph, placements: Mapping[str, Placement], devices: int, dtype: str) -> Step:
-    lowering, layouts = Lowering(graph, devices, dtype), input_layouts(graph, placements, devices)
-    inputs = {node.name: Value.of(node, layouts[node.name], False) for node in graph.inputs}
-    values, layers, made = dict(inputs), {}, dict[Any, Move]()
-    for name, place in placements.items():
-        values[name], own = lowering.layer(place, [values[x] for x in place.node.inputs], made)
-        layers[name] = tuple(own)
-    return Step(inputs, layers)
-
-
-class _Inner(NamedTuple):
-    link: Link | None = None
-    moves: tuple[Move | None, ...] = ()
-    scratch: Value | None = None
+def lower(flow: Dataflow, placements: Mapping[str, Placement], devices: int, dtype: str) -> Step:
+    layouts = input_layouts(flow, placements, devices)
+    inputs = {node.name: Value.of(node, layouts[node.name], False) for node in flow.inputs}
+    return Step(inputs, Lowering(flow, devices, dtype).lower(placements, dict(inputs)))
 
 
 class Lowering:
-    def __init__(self, graph: Graph, devices: int, dtype: str) -> None:
-        self._graph, self._devices, self._dtype = graph, devices, dtype
+    def __init__(self, flow: Dataflow, devices: int, dtype: str) -> None:
+        self._flow, self._devices, self._dtype = flow, devices, dtype
         self._slabs = cache(lambda grid: Slabs(grid, devices))
 
-    def layer(
+    def lower(
+        self, placements: Mapping[str, Placement], values: dict[str, Value]
+    ) -> dict[str, tuple[Operation, ...]]:
+        """Each primitive's operations, in which no move is made twice. Its result is added to the
+        `values`."""
+        operations, made = {}, dict[Any, Move]()
+        for name, place in placements.items():
+            sources = [values[x.name] for x in place.node.operands]
+            values[name], operations[name] = self._primitive(place, sources, made)
+        return operations
+
+    def move(self, kind: Any, source: Value, result: Value, key: str, *more: Any) -> Any:
+        """A layer's intermediate values stay in float32."""
+        dtype = "float32" if source.node.inside else self._dtype
+        return kind(source, result, key, self._devices, dtype, *more)
+
+    def fetch(self, link: Link, x: Value, key: str) -> Move | None:
+        """The move that gives the readers their buffer, if the value is not that already."""
+        link.check_size()
+        layout, route = x.layout, link.route
+        examples = Layout(batch_parts=layout.batch_parts if link.devices == 1 else 1)
+        buffer = Value(x.node, examples, x.learned, link.buffer_size)
+        if layout.by_batch and link.devices > 1:
+            return self.move(FromBatch, x, buffer, key, link)
+        if route is Route.WHOLE:
+            return self.move(Take, x, replace(x, pieces=(x,)), key, link)
+        if route is Route.TAKE:
+            return self.move(Take, x, buffer, key, link)
+        if route is Route.GATHER and layout.parts and link.devices > 1:
+            return self.move(AllGather, x, buffer, key, layout.parts, False)
+        if not link.rounds:
+            return None
+        halo = replace(buffer, rows=buffer.rows - x.rows)
+        buffer = replace(buffer, pieces=(x, halo)) if link.apart else buffer
+        return self.move(Exchange, x, buffer, key, link)
+
+    def _primitive(
         self, place: Placement, sources: Sequence[Value], made: dict[Any, Move]
-    ) -> tuple[Value, list[Operation]]:
-        """Its result, and its operations. A move that was `made` before is not repeated."""
+    ) -> tuple[Value, tuple[Operation, ...]]:
         node, operations, inputs, links = place.node, list[Operation](), [], []
         ways: set[Any] = set()
 
@@ -67,7 +81,7 @@ class Lowering:
             link = getattr(move, "link", None)
             way = type(move), link, bool(move.result.pieces), getattr(move, "final", False)
             if (key := (move.source, *way)) not in made:
-                if node.wiring.adds and move.source.learned and not output:
+                if node.adds and move.source.learned and not output:
                     move = replace(move, echoes=(move.source.layout, *way) in ways)
                     ways.add((move.source.layout, *way))
                 made[key] = move
@@ -75,105 +89,46 @@ class Lowering:
             return made[key].result
 
         for i, (reads, x) in enumerate(zip(place.reads, sources, strict=True)):
-            if place.split is Split.BATCH and not x.layout.by_batch:
+            if place.split is Split.BATCH and x.node.batched and not x.layout.by_batch:
                 x = moved(self._to_batch(x, str(i)))
             links.append(link := _link(place, reads, place.readers[i], x))
-            if move := None if link.everywhere else self._fetch(link, x, str(i), self._dtype):
+            if move := None if link.everywhere else self.fetch(link, x, str(i)):
                 x = moved(move)
             inputs.append(x)
-        result = Value.of(node, self._layout(place, sources), node.name in self._graph.learned)
-        inner = self._inner(place, result, any(x.learned for x in sources))
-        operations.append(Compute(place, tuple(inputs), tuple(links), result, *inner))
-        if node.name in self._graph.output_names:
+        result = Value.of(node, self._layout(place, sources), node.name in self._flow.learned)
+        inner = node.inner(place, result, self)
+        operations.append(Compute(place, tuple(inputs), tuple(links), result, inner))
+        if node.name in self._flow.output_names:
             operations.append(self._output(result, partial(moved, output=True)))
-        return result, operations
+        return result, tuple(operations)
 
     def _layout(self, place: Placement, sources: Sequence[Value]) -> Layout:
-        if place.split is Split.BATCH:
-            return Layout(batch_parts=self._devices)
         if place.split is Split.NONE:
             return sources[0].layout
-        return Layout(place.parts) if place.result_parts else WHOLE
-
-    def _move(self, kind: Any, source: Value, result: Value, key: str, *more: Any) -> Any:
-        return kind(source, result, key, self._devices, self._dtype, *more)
+        if not place.result_parts:
+            return WHOLE
+        by_batch = place.split is Split.BATCH
+        return Layout(batch_parts=self._devices) if by_batch else Layout(place.parts)
 
     def _to_batch(self, x: Value, key: str) -> Move:
         layout = Layout(batch_parts=self._devices, batch_first=x.layout.batch_first)
         kind = ToBatch if x.layout.parts else Take
-        return self._move(kind, x, Value.of(x.node, layout, x.learned), key, x.layout.parts)
-
-    def _fetch(self, link: Link, x: Value, key: str, dtype: str) -> Move | None:
-        """What gives the readers their buffer, if the value is not that already."""
-        link.check_size()
-        layout, route = x.layout, link.route
-        examples = Layout(batch_parts=layout.batch_parts if link.devices == 1 else 1)
-        buffer = Value(x.node, examples, x.learned, link.buffer_size)
-        if layout.by_batch and link.devices > 1:
-            return self._move(FromBatch, x, buffer, key, link)
-        if route is Route.WHOLE:
-            return self._move(Take, x, replace(x, pieces=(x,)), key, link)
-        if route is Route.TAKE:
-            return self._move(Take, x, buffer, key, link)
-        if route is Route.GATHER and layout.parts and link.devices > 1:
-            return AllGather(x, buffer, key, self._devices, dtype, layout.parts, False)
-        if not link.rounds:
-            return None
-        halo = replace(buffer, rows=buffer.rows - x.rows)
-        buffer = replace(buffer, pieces=(x, halo)) if link.apart else buffer
-        return Exchange(x, buffer, key, self._devices, dtype, link)
-
-    def _inner(self, place: Placement, result: Value, backward: bool) -> _Inner:
-        node, wiring, parts, work = place.node, place.node.wiring, place.parts, place.work
-
-        def shaped(*shape: int, batched: bool = node.batched) -> Node:
-            return Node(node.name, shape, batched=batched, loop=node.loop)
-
-        def fetched(link: Link, learned: bool, dtype: str, times: int) -> _Inner:
-            x = Value.of(link.source, result.layout._replace(parts=link.source_parts), learned)
-            move = self._fetch(link, x, "inner", dtype)
-            return _Inner(link, (move,) * times, move.result if move else x)
-
-        if place.adds_to:
-            link = Link(place.adds_to, node, parts, work, backwards=True)
-            link.check_size()
-            sums = Value(node, Layout(), True, link.buffer_size)
-            move = SendBack(sums, result, "inner", self._devices, "float32", link)
-            return _Inner(link, (move,), sums)
-        if wiring.surround:  # in float32, since the mean's rounding would swamp the contrast
-            link = Link(wiring.surround, shaped(*node.grid, 1), parts, parts, apart=True)
-            return fetched(link, backward, "float32", 2)
-        if place.split is Split.FEATURES:
-            units = shaped(len(work.owners), node.features // place.groups)
-            link = Link(units_of_a_site(node.sites, place.groups), units, work, parts)
-            return fetched(link, True, self._dtype, 1)
-        if place.split is Split.INPUTS:
-            sums = Value.of(node, Layout(), True)
-            kind, last = (Scatter, parts) if place.result_parts else (Sum, False)
-            return _Inner(moves=(self._move(kind, sums, result, "inner", last),))
-        if wiring.moments == "example" and place.split is Split.BATCH:
-            return _Inner(moves=(None, None))
-        if wiring.moments:
-            each = wiring.moments == "example"
-            moment = shaped(1, 1) if each else shaped(1, node.features, batched=False)
-            sums = Value.of(moment, Layout(), backward)
-            return _Inner(moves=(self._move(Sum, sums, sums, "inner", backward),) * 2)
-        return _Inner()
+        return self.move(kind, x, Value.of(x.node, layout, x.learned), key, x.layout.parts)
 
     def _output(self, y: Value, moved: Callable[[Move], Value]) -> Output:
-        node, layout, slabs = replace(y.node, batched=True), y.layout, self._slabs(y.node.grid)
-        divided = layout.parts and self._devices > 1
-        logits = len(node.shape) == 1 and node.sites <= _MOST_LOGITS
+        node, layout = Node(y.node.name, y.node.shape), y.layout
+        slabs, divided = self._slabs(node.grid), layout.parts and self._devices > 1
+        logits = node.is_vector and node.sites <= _MOST_LOGITS
         if layout.by_batch or (divided and not logits and slabs.length > 1):
             link = Link(slabs.window, node, layout.parts, slabs.parts)
-            move = self._fetch(link, y, "output", self._dtype)
+            move = self.fetch(link, y, "output")
             result = Value(node, WHOLE, y.learned, math.prod(slabs.shape))
             return Output(moved(move) if move else y, result, slabs, link)
         result = Value.of(node, WHOLE, y.learned)
         if not divided:
             return Output(y, result, None, None)
         whole = Value.of(y.node, Layout(), y.learned)
-        gather = self._move(AllGather, y, whole, "output", layout.parts, True)
+        gather = self.move(AllGather, y, whole, "output", layout.parts, True)
         return Output(moved(gather), result, None, None)
 
 
@@ -188,6 +143,6 @@ def _link(place: Placement, reads: Any, readers: Parts, x: Value) -> Link:
         readers,
         held=layout.cover,
         everywhere=place.split is Split.NONE or x.node.sparse,
-        in_place=(place.in_place and layout.batch_first) or x.node.sparse,
-        apart=place.node.wiring.halo_apart and not isinstance(reads, SameSite),
+        batch_first=(place.batch_first and layout.batch_first) or x.node.sparse,
+        apart=place.node.halo_apart and not isinstance(reads, SameSite),
     )

@@ -21,6 +21,7 @@ class Transfer(NamedTuple):
     round: Messages | None = None  # of a permute
     phases: int = 1
     personal: bool = False  # whether each pair of devices has a message of its own
+    times: int = 1  # in a step. `needed` and `sent` are of all those times, and `received` of one
 
 
 def summed(values: int, devices: int) -> list[Transfer]:
@@ -40,7 +41,7 @@ def _scattered(needed: int, sent: int) -> Transfer:
 class Move:
     source: Value
     result: Value
-    key: str  # of its tables, among those of its layer
+    key: str  # of its tables, among those of its primitive
     devices: int
     dtype: str
     # Whether another move takes the same gradient back the same way. XLA then sends it once.
@@ -51,7 +52,13 @@ class Move:
         return self.source.learned and not self.echoes
 
     def transfers(self, batch: int) -> list[Transfer]:
-        """In the forward and the backward pass, each time that it is made."""
+        """Of a training step, in its forward and its backward pass."""
+        n = self.times
+        return [
+            x._replace(needed=x.needed * n, sent=x.sent * n, times=n) for x in self._once(batch)
+        ]
+
+    def _once(self, batch: int) -> list[Transfer]:
         raise NotImplementedError
 
     @property
@@ -61,11 +68,6 @@ class Move:
     def received(self, batch: int) -> int:
         """The values that come from other devices, and so are not recomputed."""
         return self.result.size(batch) * (self.devices > 1)
-
-    @property
-    def indices(self) -> int:
-        """In one device's tables."""
-        return 0
 
     def copied(self, batch: int) -> int:
         """The values in the arrays that a device puts together from pieces."""
@@ -85,16 +87,12 @@ class Take(Move):
 
     link: Link | None  # None for its examples, and not some sites
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         copied = self.returns and not self.source.layout.by_batch
         return summed(self.source.size(batch), self.devices) * copied
 
     def received(self, batch: int) -> int:
         return 0
-
-    @property
-    def indices(self) -> int:
-        return self.result.rows * bool(self.link and self.link.picks)
 
     def copied(self, batch: int) -> int:
         some = self.link and self.link.devices > 1 and not self.result.layout.batch_first
@@ -107,7 +105,7 @@ class Exchange(Move):
 
     link: Link
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         site, rounds = self._site(batch) * self._width, self.link.rounds
         back = [round.reversed() for round in rounds if self.returns]
         return [
@@ -116,10 +114,11 @@ class Exchange(Move):
         ]
 
     def received(self, batch: int) -> int:
-        return self.indices * self._site(batch)
+        return self.halo * self._site(batch)
 
     @property
-    def indices(self) -> int:
+    def halo(self) -> int:
+        """Its sites on one device, with padding."""
         return sum(round.size for round in self.link.rounds)
 
     def copied(self, batch: int) -> int:
@@ -130,7 +129,7 @@ class Exchange(Move):
 class SendBack(Exchange):
     """The transpose of an exchange: the sums in a buffer are added to their owners' parts."""
 
-    received = Move.received
+    received, _width = Move.received, FLOAT_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +139,7 @@ class AllGather(Move):
     parts: Parts
     final: bool  # whether they are a model's output, whose gradient all devices then have
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         parts, site = self.parts, self._site(batch)
         backward = self.returns and not self.final
         needed, sent = len(parts.owners) * site, parts.size * self.devices * site
@@ -149,19 +148,15 @@ class AllGather(Move):
         forward = _gathered(needed, sent, self.devices, self._width)
         return [forward, *[_scattered(needed, sent)] * backward]
 
-    @property
-    def indices(self) -> int:
-        return self.result.rows
-
 
 @dataclass(frozen=True, eq=False)
 class Sum(Move):
     """Every device gets the sum of all devices' arrays."""
 
-    backward: bool  # whether the devices then have different gradients, which are summed too
+    largest: bool = False  # whether it takes their maximum instead
 
-    def transfers(self, batch: int) -> list[Transfer]:
-        return summed(self.source.size(batch), self.devices) * (1 + self.backward)
+    def _once(self, batch: int) -> list[Transfer]:
+        return summed(self.source.size(batch), self.devices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,13 +165,9 @@ class Scatter(Move):
 
     parts: Parts
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         needed, sent = self.source.size(batch), self.result.size(batch) * self.devices
         return [_scattered(needed, sent), _gathered(needed, sent, self.devices, FLOAT_BYTES)]
-
-    @property
-    def indices(self) -> int:
-        return self.result.rows * self.devices
 
 
 class AllToAll(Move):
@@ -200,12 +191,8 @@ class ToBatch(AllToAll):
 
     parts: Parts
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         return self._all_to_all(len(self.parts.owners), self.parts.size, batch)
-
-    @property
-    def indices(self) -> int:
-        return self.result.rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,9 +201,5 @@ class FromBatch(AllToAll):
 
     link: Link
 
-    def transfers(self, batch: int) -> list[Transfer]:
+    def _once(self, batch: int) -> list[Transfer]:
         return self._all_to_all(self.link.total_taken, self.result.rows, batch)
-
-    @property
-    def indices(self) -> int:
-        return self.result.rows * self.devices

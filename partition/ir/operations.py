@@ -1,78 +1,75 @@
 """The operations of a step, other than moves."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from partition.dsl.connectivity import Edges
 from partition.ir.layouts import Value
 from partition.ir.links import Link
 from partition.ir.moves import Move, Transfer, summed
 from partition.ir.placement import Placement
 from partition.ir.slabs import Slabs
-from partition.kernels.protocol import Product
+from partition.kernels.protocol import KernelCosts
+
+if TYPE_CHECKING:
+    from partition.ir.primitive import Primitive
+
+
+class Target(NamedTuple):
+    """What a step is prepared for: one kernel, and the plan's batch size."""
+
+    costs: KernelCosts
+    batch: int
+
+
+class Inner(NamedTuple):
+    """The communication within a primitive."""
+
+    moves: tuple[Move, ...] = ()  # it makes these in turn, and communicates in no other way
+    link: Link | None = None  # between its units of work and its own sites
+    buffer: Value | None = None  # of that link
 
 
 @dataclass(frozen=True, eq=False)
 class Compute:
-    """A layer's arithmetic on one device's rows. Each input is read through a link's table."""
+    """A primitive's arithmetic on one device's rows. It reads each input through a link's table."""
 
     place: Placement
     inputs: tuple[Value, ...]
     links: tuple[Link, ...]
     result: Value
-    inner: Link | None  # between the units of work and the layer's own sites
-    # The layer calls these in turn, and communicates in no other way. None leaves a value as it is.
-    moves: tuple[Move | None, ...]
-    scratch: Value | None  # the buffer of `inner`
+    inner: Inner
+
+    @property
+    def node(self) -> Primitive:
+        return self.place.node
 
     def transfers(self, batch: int) -> list[Transfer]:
-        """With the sums of the gradients of weights that all devices hold."""
-        node = self.place.node
-        shared = [
-            k for k in node.weights if not (self.place.parts_of(k) or k in node.wiring.running)
-        ]
-        sums = [summed(math.prod(node.weights[k]), self.place.devices) for k in shared]
-        moved = [move.transfers(batch) * move.times for move in self.moves if move]
+        """Its own moves, and the sums of the gradients of weights that all devices hold."""
+        place, trained = self.place, self.node.weights.keys() - self.node.running
+        shared = [x for k, x in self.node.weights.items() if k in trained and not place.parts_of(k)]
+        sums = [summed(math.prod(shape), place.devices) for shape in shared]
+        moved = [move.transfers(batch) for move in self.inner.moves]
         return [transfer for each in (*moved, *sums) for transfer in each]
 
     @property
     def all_links(self) -> tuple[Link, ...]:
-        return (*self.links, self.inner) if self.inner else self.links
-
-    @property
-    def multiplied(self) -> Link | None:
-        """The link through whose table the layer multiplies by its kernel, if it does."""
-        wiring = self.place.node.wiring
-        return self.links[0] if wiring.product else self.inner if wiring.writes else None
-
-    def product(self, batch: int) -> Product | None:
-        """What a back end is given for that."""
-        if not (link := self.multiplied):
-            return None
-        place, wiring = self.place, self.place.node.wiring
-        channels, features = place.source.features, place.node.features // place.groups
-        if wiring.writes:
-            channels, features = features, channels
-        ragged, sites = isinstance(link.connectivity, Edges), link.readers.size
-        connections = place.connections.size if ragged else sites * int(link.selective.size)
-        sizes = sites, link.buffer_size, connections, channels, features
-        examples = self.result.examples(batch)
-        return Product(*sizes, examples, ragged, wiring.shares_kernel, link.in_place)
+        return (*self.links, self.inner.link) if self.inner.link else self.links
 
     @cached_property
     def kept(self) -> tuple[Value, ...]:
         """The values that wait for the backward pass."""
-        keeps, result = self.place.node.wiring.keeps, self.result
-        # The compiler merges a pointwise layer with its neighbours, and works it out again.
-        if keeps == "nothing" or self.place.node.wiring.pointwise or self.place.node.wiring.loop:
-            return ()
         inputs = tuple(piece for x in self.inputs for piece in x.pieces or (x,))
-        if keeps == "result alone":
-            return (result,)
-        if keeps == "result" or self.place.rectifies:
-            return (*inputs, result)
-        return (*inputs, Value.of(result.node, result.layout, True)) if keeps == "sums" else inputs
+        return {
+            "nothing": (),
+            "result alone": (self.result,),
+            "inputs": inputs,
+            "result": (*inputs, self.result),
+            "sums": (*inputs, Value.of(self.node, self.result.layout, True)),
+        }[self.node.kept(self.place)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +82,7 @@ class Output:
     link: Link | None  # by which a slab finds its sites in the source
 
     def transfers(self, batch: int) -> list[Transfer]:
-        """Of slabs, a loss must at least add up one number from each device."""
+        """For slabs, a loss must at least add up one number from each device."""
         return summed(1, self.slabs.devices) if self.slabs else []
 
 

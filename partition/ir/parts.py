@@ -1,4 +1,4 @@
-"""One layer's sites, grouped by their owners."""
+"""A value's sites, grouped by their owners."""
 
 import hashlib
 from functools import cached_property, lru_cache
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl.connectivity import IndexSet
+from partition.ir.connectivity import IndexSet
 
 
 class Parts:
@@ -18,8 +18,8 @@ class Parts:
         self.counts = np.bincount(self.owners, minlength=devices)
         self.size = max(int(self.counts.max()), 1)
         self._starts = np.cumsum(self.counts) - self.counts
-        # What these sites need from other parts, so that equal layers work it out once.
-        self.halos: dict[Any, Any] = {}
+        # Their halos and boxes, so that equal layers work those out once.
+        self.known: dict[Any, Any] = {}
         self._homes: Parts | None = None
         self._rows: dict[IndexSet, Parts] = {}
 
@@ -59,6 +59,18 @@ class Parts:
     def sites(self, device: int) -> np.ndarray:
         start = self._starts[device]
         return self._by_owner[start : start + self.counts[device]]
+
+    def boxes(self, grid: tuple[int, ...]) -> tuple[np.ndarray, tuple[int, ...]]:
+        """Each part's lowest corner on a grid, and the shape of a box that holds any part."""
+        if len(self.counts) == 1:
+            return np.zeros((1, len(grid)), int), grid
+        if grid not in self.known:
+            places, busy = np.array(np.unravel_index(self._by_owner, grid)).T, self.counts > 0
+            corners = np.zeros((len(busy), len(grid)), int)
+            corners[busy] = np.minimum.reduceat(places, self._starts[busy])
+            sides = np.maximum.reduceat(places, self._starts[busy]) - corners[busy] + 1
+            self.known[grid] = corners, tuple(sides.max(0).tolist())
+        return self.known[grid]
 
     @cached_property
     def slots(self) -> np.ndarray:

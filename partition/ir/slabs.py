@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl.connectivity import Axis, Window
+from partition.ir.connectivity import Axis, Window
 from partition.ir.parts import Parts
 
 _FAIR_PADDING = 1.25

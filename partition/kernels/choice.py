@@ -11,23 +11,25 @@ from jax.sharding import AbstractMesh, Mesh
 from partition.errors import check_name
 from partition.hardware.chips import CHIPS, Chip
 from partition.hardware.machine import cores
+from partition.kernels.costs import costs_on
 from partition.kernels.cpu import backend as native
 from partition.kernels.cpu.backend import Native
 from partition.kernels.cuda.backend import Cuda
 from partition.kernels.cuda.card import Card, find_card
 from partition.kernels.portable.backend import Portable
-from partition.kernels.protocol import Backend
+from partition.kernels.protocol import Arithmetic, KernelCosts
 
 
 @dataclass(frozen=True)
 class KernelBackend:
     """One implementation for CPUs and one for the rest. Lowering keeps the one for its target."""
 
-    cpu: Backend
+    cpu: Arithmetic
     name: str  # of the one that the mesh's own devices run
     dtype: str = "float32"  # in which values are kept. Accelerators also multiply in it
     accelerator: Chip = CHIPS["tpu"]  # whose blocks fit any other, unless the mesh is of GPUs
     card: Card | None = None  # for the CUDA kernel, which runs nowhere else
+    on_cpus: bool = False  # whether the mesh is of CPU devices
 
     def shared_by(self, networks: int) -> "KernelBackend":
         """For one of that many that compute on this machine at once."""
@@ -36,12 +38,17 @@ class KernelBackend:
         return replace(self, cpu=replace(self.cpu, threads=max(1, self.cpu.threads // networks)))
 
     @property
+    def costs(self) -> KernelCosts:
+        """Of the implementation that the mesh's own devices run."""
+        return costs_on("cpu" if self.on_cpus else "gpu", self.name)
+
+    @property
     def portable(self) -> "KernelBackend":
         return replace(self, cpu=Portable(CHIPS["cpu"]), card=None)
 
     def run(self, call: str, *operands: Any, **options: Any) -> Any:
         if self.card:
-            cuda: Backend = Cuda(self.accelerator, self.dtype, card=self.card)
+            cuda: Arithmetic = Cuda(self.accelerator, self.dtype, card=self.card)
             return getattr(cuda, call)(*operands, **options)
         return lax.platform_dependent(
             *operands,
@@ -63,12 +70,12 @@ def choose_kernel(name: str, mesh: Mesh | AbstractMesh, dtype: str = "float32") 
         if on_cpu and not builds:
             _say_portable()
     if name == "xla":
-        return KernelBackend(Portable(CHIPS["cpu"]), name, dtype, accelerator)
+        return KernelBackend(Portable(CHIPS["cpu"]), name, dtype, accelerator, on_cpus=on_cpu)
     spans = isinstance(mesh, Mesh) and mesh.is_multi_process
     sharing = len(mesh.local_devices) if spans else mesh.size
     threads = max(1, cores() // sharing)
     return KernelBackend(
-        Native(builds[name], threads), name if on_cpu else "xla", dtype, accelerator
+        Native(builds[name], threads), name if on_cpu else "xla", dtype, accelerator, on_cpus=on_cpu
     )
 
 

@@ -4,10 +4,11 @@ from partition.hardware.chips import CHIPS
 from partition.kernels.cpu.costs import NativeCosts
 from partition.kernels.cuda.costs import CudaCosts
 from partition.kernels.portable.costs import PortableCosts
-from partition.kernels.protocol import Costs
+from partition.kernels.protocol import KernelCosts
 
 
-def costs_on(platform: str, kernel: str = "auto") -> Costs:
+def costs_on(platform: str, kernel: str = "auto") -> KernelCosts:
     if kernel == "cuda":
-        return CudaCosts()
-    return NativeCosts() if platform == "cpu" else PortableCosts(CHIPS[platform])
+        return CudaCosts(CHIPS["gpu"])
+    native = platform == "cpu" and kernel != "xla"
+    return (NativeCosts if native else PortableCosts)(CHIPS[platform])

@@ -50,6 +50,13 @@ def largest(backend: KernelBackend, targets: End, e: Array) -> Array:
     return _largest(backend, *vary_alike(targets, e))
 
 
+def for_comparing(backend: KernelBackend, x: Array) -> Array:
+    """A copy without derivatives. XLA may compute x anew for each reader and round it differently,
+    so that no value would equal their maximum."""
+    each = lax.iota(jnp.int32, len(x) + 1)
+    return aggregate(backend, End(each[:-1], each), lax.stop_gradient(x))
+
+
 def softmax(backend: KernelBackend, targets: End, e: Array) -> Array:
     return _softmax(backend, *vary_alike(targets, e))
 
@@ -97,9 +104,7 @@ class _Incidence(Form):
 
 def _largest_tangent(backend: KernelBackend, y: Array, operands: Any, tangents: Any) -> Array:
     targets, e = operands
-    # XLA may compute e anew for each reader, and round it differently. So one copy is compared.
-    each = lax.iota(jnp.int32, len(e) + 1)
-    e = aggregate(backend, End(each[:-1], each), lax.stop_gradient(e))
+    e = for_comparing(backend, e)
     wins = e == gather(backend, targets, _largest(backend, targets, e))
     winners = aggregate(backend, targets, wins.astype(e.dtype))
     return aggregate(backend, targets, jnp.where(wins, tangents[1], 0)) / jnp.maximum(winners, 1)

@@ -1,6 +1,7 @@
 """The differentiable operations, with backward passes that keep no patches."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -11,14 +12,23 @@ from jax import Array, lax
 
 from partition.kernels.buffers import Buffer, lengths, pieces
 from partition.kernels.choice import KernelBackend
+from partition.kernels.convolution import Convolution
+from partition.kernels.cuda.schedule import Scheduled
 from partition.kernels.forms import Form, gradient, linear
 from partition.kernels.order import after
-from partition.kernels.ragged import Table
+from partition.kernels.protocol import Geometry
+from partition.kernels.ragged import Ragged, Table
 from partition.kernels.tangents import filled, moves, with_tangent
 from partition.kernels.varying import vary_alike, zeros
 
 _X, _W, _Y = range(3)  # the arguments of a product's form
 _FEW = 8
+
+
+def table_of(tables: Mapping[str, Any]) -> Any:
+    """A link's tables as the products take them."""
+    table = Ragged(**tables["graph"]) if "graph" in tables else tables["taps"]
+    return Scheduled(table, **tables["schedules"]) if "schedules" in tables else table
 
 
 def local_product(
@@ -30,15 +40,17 @@ def local_product(
     *,
     batch_first: bool = False,
     rectify: bool = False,
+    boxes: Geometry | None = None,
 ) -> Array:
     """y[s, f, b] = bias[s, f] + Σ over t and c of w[s, t, c, f] x[table[s, t], c, b]
 
     A `w` of [taps, c, f] serves all sites. With a ragged table it is [connections, c, f].
     An x that is `batch_first` is [b, site, c], of any type. `rectify` applies a ReLU.
+    With `boxes` it is XLA's convolution, and the table is as `convolution` describes.
     """
     table, x, w, bias = vary_alike(table, x, w, bias)
     x = x if batch_first else _as(backend.dtype, x)
-    return _product(_Product(backend, batch_first), rectify, table, x, w, bias)
+    return _product(_form(backend, batch_first, boxes), rectify, table, x, w, bias)
 
 
 def narrow_product(
@@ -50,12 +62,12 @@ def narrow_product(
 
 
 def transposed_product(
-    backend: KernelBackend, table: Array, x: Array, w: Array, outputs: int
+    backend: KernelBackend, table: Any, x: Array, w: Array, outputs: int, boxes: Geometry | None
 ) -> Array:
     """y[table[s, t], c, b] += Σ over f of w[s, t, c, f] x[s, f, b], on `outputs` sites"""
     table, x, w = vary_alike(table, x, w)
     like = partial(zeros, (outputs, w.shape[-2], x.shape[2]), x)
-    return gradient(_Product(backend, False), _X, table, like, (w, None), x)
+    return gradient(_form(backend, False, boxes), _X, table, like, (w, None), x)
 
 
 def linear_product(backend: KernelBackend, x: Array, w: Array, bias: Array, rectify: bool) -> Array:
@@ -124,7 +136,7 @@ def repeated(x: Array, count: int, axis: int) -> Array:
 class _Product(Form):
     """Σ y·(w x + bias), of x, the pair (w, bias), and y. The table is fixed."""
 
-    backend: KernelBackend
+    backend: KernelBackend | Convolution
     batch_first: bool
     biased: bool = True
     fused: bool = False  # with a ReLU, only for `_product`, which has a tangent of its own
@@ -149,6 +161,10 @@ class _Product(Form):
             return run("forward", fixed, x, w, bias, rectify=self.fused)
         dw, dbias = run("weight_gradient", fixed, x, y, shape=w.shape)
         return dw, None if bias is None else dbias if self.biased else jnp.zeros_like(dbias)
+
+
+def _form(backend: KernelBackend, batch_first: bool, boxes: Geometry | None) -> _Product:
+    return _Product(Convolution(backend, boxes) if boxes else backend, batch_first)
 
 
 @dataclass(frozen=True)

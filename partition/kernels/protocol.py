@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from jax import Array
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 NARROW = "bfloat16", "int8"  # the types of weights that only `forward` takes
 
 
-class Backend(Protocol):
+class Arithmetic(Protocol):
     """Results are float32. `inputs` and `rows` are the sites of a part and of a halo apart.
 
     The first three are the gradients of Σ y·(w x + bias) by y, by x, and by w and the bias.
@@ -73,7 +74,7 @@ class Backend(Protocol):
     def huge_pages(self) -> Array: ...
 
 
-class Product(NamedTuple):
+class ProductSizes(NamedTuple):
     """The sizes of one device's share of a layer."""
 
     sites: int
@@ -87,17 +88,34 @@ class Product(NamedTuple):
     batch_first: bool = False
 
 
+class Geometry(NamedTuple):
+    """Of a convolution from a box of `inputs` to one of `outputs`, with an entry for each axis."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+
+
 class Workspace(NamedTuple):
     """What a back end holds for a product, beside its operands and results."""
 
     values: int = 0  # while it runs
-    indices: int = 0  # in tables of its own, all the time
+    windowed: bool = True  # whether it reads each window by itself
     looped: bool = False  # a loop makes the weights' gradient, which XLA then holds all step long
 
 
-class Costs(Protocol):
+class KernelCosts(Protocol):
     @property
     def window_passes(self) -> float:
         """How often the values under a window cross the memory bus, for each site that reads."""
 
-    def workspace(self, product: Product) -> Workspace: ...
+    def convolves(self, product: ProductSizes) -> bool:
+        """Whether XLA's convolution is quicker, for a kernel that all sites share."""
+
+    def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
+        """Tables of its own: the size of each, and how it follows from the connections' ends."""
+
+    def workspace(self, product: ProductSizes) -> Workspace: ...

@@ -4,24 +4,24 @@ import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from partition.planning.partitioning import Partitioning
 from partition.planning.planner import estimate
+from partition.planning.plans import Plan
 
 # Speeds this close count as the same, and then fewer replicas or devices are better.
 _AS_FAST = 0.95
 _MOST_DIVISORS = 20
 
-_known: WeakKeyDictionary[Partitioning, dict[str, Any]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Plan, dict[str, Any]] = WeakKeyDictionary()
 
 
-def advise(plan: Partitioning) -> dict[str, Any]:
+def advise(plan: Plan) -> dict[str, Any]:
     """Each replica takes the plan's batch size, and speed is in examples a second."""
     if plan not in _known:
         _known[plan] = _advise(plan)
     return _known[plan]
 
 
-def _advise(plan: Partitioning) -> dict[str, Any]:
+def _advise(plan: Plan) -> dict[str, Any]:
     divisors = [n for n in range(1, plan.devices + 1) if plan.devices % n == 0]
     divisors = sorted({*divisors[:: math.ceil(len(divisors) / _MOST_DIVISORS)], plan.devices})
     counts = sorted({*divisors, *(2**n for n in range(plan.devices.bit_length()))})

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl.connectivity import MOST_SITES
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import LayerNode, Node
 from partition.errors import UsageError
+from partition.ir.connectivity import MOST_SITES, Everything
+from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.feature_groups import most_groups
+from partition.ir.nodes import Node
 from partition.ir.parts import Parts, cut_line
 from partition.ir.placement import Choice, Split, possible_splits
 
@@ -72,7 +72,7 @@ def encode(choice: Choice, like: str | None = None) -> dict[str, Any]:
 
 def decode(
     entry: Any,
-    graph: Graph,
+    flow: Dataflow,
     node: LayerNode,
     whole: bool,
     devices: int,
@@ -91,15 +91,16 @@ def decode(
         return Parts(check_owners("owners", Node(node.name, (count,)), owners, devices), devices)
 
     split, work = Split(entry["split"]), None
-    check(split in possible_splits(graph, node, whole))
+    summed = split is Split.INPUTS and isinstance(node.connectivity, Everything)
+    check(split in possible_splits(flow, node, whole))
     check(devices > 1 or split is not Split.BATCH)
     if scatter := "scatter" in entry:
-        check(split is Split.INPUTS and not node.wiring.writes and devices > 1)
+        check(summed and devices > 1)
     if split is Split.CONNECTIONS:
         work = parts(entry["work"], math.prod(node.connectivity.connections), 1)
     elif split is Split.FEATURES or "work" in entry:
-        check(split is Split.FEATURES or (split is Split.INPUTS and not node.wiring.writes))
-        divided = node if split is Split.FEATURES else graph.sources(node)[0]
+        check(split is Split.FEATURES or summed)
+        divided = node if split is Split.FEATURES else flow.sources(node)[0]
         work = parts(entry["work"], divided.sites, divided.features)
         check(len(work.owners) // divided.sites <= most_groups(node.connectivity, divided.features))
     own = earlier[entry["like"]].parts if "like" in entry else parts(entry, node.homes, 1)

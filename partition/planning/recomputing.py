@@ -18,9 +18,9 @@ _TRIES = 2 ** (-np.arange(1, 17) / 2)  # the shares of all kept values that one 
 
 def fitted(step: Step, batch: int, hardware: Hardware, excess: Callable[[Step], float]) -> Step:
     """The step as it is, unless it has an `excess` of memory and recomputing removes that."""
-    if excess(step) <= 0 or len(step.layers) < 2:
+    if excess(step) <= 0 or len(step.operations) < 2:
         return step
-    names, given = [*step.layers], (step, batch, hardware)
+    names, given = [*step.operations], (step, batch, hardware)
     kept = np.cumsum([0, *kept_bytes(*given)])
     costs = np.where(_within_loops(step), np.inf, crossing_bytes(*given))
     options = []
@@ -32,19 +32,19 @@ def fitted(step: Step, batch: int, hardware: Hardware, excess: Callable[[Step], 
 
 
 def _within_loops(step: Step) -> np.ndarray:
-    """For the cut before each layer."""
+    """For the cut before each primitive."""
     spans: dict[str, list[int]] = {}
     for i, compute in enumerate(step.computes.values()):
-        if loop := compute.place.node.wiring.loop:
+        if loop := compute.node.border:
             spans.setdefault(loop.name, []).append(i)
-    within = np.zeros(len(step.layers), bool)
+    within = np.zeros(len(step.operations), bool)
     for span in spans.values():
         within[span[0] + 1 : span[-1] + 1] = True
     return within
 
 
 def _cheapest_cuts(kept: np.ndarray, costs: np.ndarray, most: float) -> tuple[int, ...]:
-    """The first layers of all segments but the first. None keeps over `most`, if it can be cut."""
+    """Where each segment after the first begins. None keeps over `most`, if it can be cut."""
     count, allowed = len(costs), np.flatnonzero(np.isfinite(costs))
     totals, before = np.append(costs, [0]), np.zeros(count + 1, int)
     for end in (*allowed[1:], count):

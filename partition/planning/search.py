@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import LayerNode
+from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.layouts import WHOLE, Value
 from partition.ir.lowering import Lowering
 from partition.ir.parts import Parts
-from partition.ir.placement import Choice, Placement, parts_above
+from partition.ir.placement import Choice, Placement, parts_above, place_layer
 from partition.planning.cost.seconds import Clock
-from partition.planning.partitioning import Settings
+from partition.planning.settings import Settings
 
 _MOST_WAYS = 32  # that are kept at once. Only a model with many open branches has more
 
@@ -26,6 +25,7 @@ Options = Callable[[LayerNode, Sequence[Parts | None], bool], Sequence[Choice]]
 class _Made(NamedTuple):
     value: Value
     place: Placement | None = None
+    choice: Choice | None = None
 
     @property
     def state(self) -> Any:
@@ -35,30 +35,31 @@ class _Made(NamedTuple):
 class _Way(NamedTuple):
     seconds: float
     live: dict[str, _Made]
-    trail: Any = None  # the last placement, and the trail before it
+    trail: Any = None  # the last layer, its choice, and the trail before it
 
 
-def quickest_splits(graph: Graph, settings: Settings, options: Options) -> dict[str, Choice]:
-    lowering, clock = Lowering(graph, settings.devices, settings.dtype), Clock(*settings)
+def quickest_splits(flow: Dataflow, settings: Settings, options: Options) -> dict[str, Choice]:
+    lowering, clock = Lowering(flow, settings.devices, settings.dtype), Clock(*settings)
     reads = {
-        node.name: [*node.inputs, *filter(None, [node.wiring.follows or node.wiring.tied_to])]
-        for node in graph.layers
+        node.name: [*node.inputs, *filter(None, [node.follows or node.tied_to])]
+        for node in flow.layers
     }
     last_reader = {source: name for name, sources in reads.items() for source in sources}
 
     def steps(node: LayerNode, live: dict[str, _Made]) -> list[tuple[_Made, Any]]:
         """What each option makes, and a function that gives its seconds."""
         earlier = {name: place for name in reads[node.name] if (place := live[name].place)}
-        sources, found = [live[name].value for name in node.inputs], []
-        by_batch = any(x.layout.by_batch for x in sources)
-        for choice in options(node, parts_above(node, earlier), by_batch):
-            place = Placement(node, choice, graph.sources(node), earlier)
-            value, operations = lowering.layer(place, sources, {})
-            found.append((_Made(value, place), cache(lambda own=operations: sum(clock.layer(own)))))
+        sources, found = {name: live[name].value for name in node.inputs}, []
+        by_batch = any(x.layout.by_batch for x in sources.values())
+        for choice in options(node, parts_above(node.inputs, earlier), by_batch):
+            places, values = place_layer(node, choice, earlier), dict(sources)
+            operations = [op for own in lowering.lower(places, values).values() for op in own]
+            made = _Made(values[node.name], places[node.name], places[node.lead.name].choice)
+            found.append((made, cache(lambda own=operations: sum(clock.layer(own)))))
         return found
 
-    ways = [_Way(0, {x.name: _Made(Value.of(x, WHOLE, False)) for x in graph.inputs})]
-    for node in graph.layers:
+    ways = [_Way(0, {x.name: _Made(Value.of(x, WHOLE, False)) for x in flow.inputs})]
+    for node in flow.layers:
         known: dict[Any, Any] = {}
         best: dict[Any, _Way] = {}
         for way in ways:
@@ -70,10 +71,9 @@ def quickest_splits(graph: Graph, settings: Settings, options: Options) -> dict[
                 total = way.seconds + (seconds() if len(ways) * len(known[given]) > 1 else 0)
                 state = tuple(x.state for x in live.values())
                 if state not in best or total < best[state].seconds * (1 - 1e-9):
-                    best[state] = _Way(total, live, (made.place, way.trail))
+                    best[state] = _Way(total, live, (node.name, made.choice, way.trail))
         ways = sorted(best.values(), key=lambda way: way.seconds)[:_MOST_WAYS]
-    choices, trail = {}, ways[0].trail
+    choices, trail = dict[str, Choice](), ways[0].trail
     while trail:
-        place, trail = trail
-        choices[place.node.name] = place.choice
+        name, choices[name], trail = trail
     return choices

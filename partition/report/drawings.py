@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partition.ir.placement import Placement
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.report.maps import Maps, shrink
 
 _STEPS = 1000  # of a dot's place, along the longer side
@@ -25,7 +25,7 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return values[np.diff(values, prepend=-1) != 0]
 
 
-def draw(plan: Partitioning, maps: Maps, place: Placement, side: int) -> Drawing:
+def draw(plan: Plan, maps: Maps, place: Placement, side: int) -> Drawing:
     node = place.node
     sites = np.arange(node.sites, dtype=np.int32)
     if node.name in maps.places and place.unit_owners.shape[1] == 1:
@@ -47,7 +47,7 @@ def _cells(owners: np.ndarray, sites: np.ndarray, total: int, side: int) -> Draw
     return Drawing(picture | {"aspect": owners.shape[1] / len(owners)}, mark_of[:total])
 
 
-def _graph(plan: Partitioning, maps: Maps, place: Placement, side: int) -> Drawing:
+def _graph(plan: Plan, maps: Maps, place: Placement, side: int) -> Drawing:
     """A part's sites that would be drawn on one another are one dot."""
     node, owners = place.node, place.unit_owners[:, 0]
     places, note = _scaled(maps.places[node.name]), "a graph"
@@ -56,7 +56,7 @@ def _graph(plan: Partitioning, maps: Maps, place: Placement, side: int) -> Drawi
     key = _cell(places, side // 4 if node.sites > 8 * side else _STEPS) * plan.devices + owners
     _, first, mark_of = np.unique(key, return_index=True, return_inverse=True)
     lines, marks = [np.zeros(0, int)], len(first)
-    for name, edges in plan.graph.edges.items():
+    for name, edges in plan.dataflow.edges.items():
         theirs = maps.places.get(name)
         square = edges.grid == (edges.inputs,) == (node.sites,)
         if square and np.array_equal(theirs, maps.places[node.name]):  # type: ignore[arg-type]

@@ -7,8 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import LayerNode
+from partition.ir.dataflow import Dataflow, LayerNode
 from partition.planning.cut.spaces import Space, find_spaces
 
 # A pivot takes a search of the whole graph, so a large graph gets the fewest.
@@ -16,17 +15,17 @@ _PIVOTS, _MOST_PIVOTS, _SEARCHED = 8, 48, 8_000_000
 _SMOOTHINGS = 4
 
 
-def place_sites(graph: Graph) -> dict[str, np.ndarray]:
+def place_sites(flow: Dataflow) -> dict[str, np.ndarray]:
     """[site, 2] for each layer whose sites are those of a graph."""
-    spaces = find_spaces(graph)
+    spaces = find_spaces(flow)
     starts: dict[Space | str, int] = {}
     total, links = 0, []
-    for name, edges in graph.edges.items():
-        node = graph.nodes[name]
+    for name, edges in flow.edges.items():
+        node = flow.nodes[name]
         assert isinstance(node, LayerNode)
         if node.connectivity != edges:  # it reads nothing at the sources
             continue
-        source = graph.source(node)
+        source = node.lead.source
         own = spaces[name]
         above = own if edges.grid == (edges.inputs,) else spaces.get(source.name, source.name)
         for space, sites in ((own, edges.grid[0]), (above, edges.inputs)):
@@ -40,7 +39,7 @@ def place_sites(graph: Graph) -> dict[str, np.ndarray]:
     joined = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (total, total))
     places = _embed(joined + joined.T)
     return {
-        name: places[starts[space] :][: graph.nodes[name].homes]
+        name: places[starts[space] :][: flow.nodes[name].homes]
         for name, space in spaces.items()
         if space in starts and len(space.grid) == 1
     }

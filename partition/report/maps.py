@@ -5,23 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
-from partition.dsl.nodes import Node
+from partition.ir.nodes import Node
 from partition.ir.parts import Parts
 from partition.ir.placement import Placement, Split
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 
 _MOST_SLICES, _SLICES_A_ROW = 9, 3
 
 
-def drawn(plan: Partitioning) -> list[Placement]:
+def drawn(plan: Plan) -> list[Placement]:
     """The layers that lie in parts. Connections and sequences lie with sites, and get no map."""
-    places = (place for place in plan.placements.values() if place.node.index.plain)
+    places = (plan.placements[layer.name] for layer in plan.dataflow.layers if layer.index.plain)
     return [place for place in places if place.result_parts and place.split is not Split.BATCH]
 
 
 class Maps:
-    def __init__(self, plan: Partitioning) -> None:
-        self._graph, self._placements = plan.graph, plan.placements
+    def __init__(self, plan: Plan) -> None:
+        self._flow, self._placements = plan.dataflow, plan.placements
 
     def arrange(self, node: Node, values: np.ndarray) -> np.ndarray:
         """[row, column]: a value for each site, with -1 where there is no site."""
@@ -64,11 +64,11 @@ class Maps:
 
     @cached_property
     def places(self) -> dict[str, np.ndarray]:
-        if not self._graph.edges:
+        if not self._flow.edges:
             return {}
         from partition.report.layout import place_sites  # imports SciPy
 
-        return place_sites(self._graph)
+        return place_sites(self._flow)
 
 
 def shrink(picture: np.ndarray, rows: int, columns: int) -> np.ndarray:

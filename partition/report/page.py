@@ -9,7 +9,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from partition.planning.advice import advise
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.report import text, traffic
 from partition.report.charts import colour, memory_chart, speedup_chart
 from partition.report.markup import asset, key, table
@@ -20,7 +20,7 @@ _MOST_PAIRS = 100_000  # beyond which each device lists only its largest peers
 _MOST_LAYER_BYTES = 500_000
 
 
-def plan_page(plan: Partitioning, name: str = "") -> str:
+def plan_page(plan: Plan, name: str = "") -> str:
     maps, arrays = panels(plan)
     moved = traffic.by_layer(plan)
     between = traffic.pairs(
@@ -76,7 +76,7 @@ def _figure(panel: Panel, moved: traffic.LayerTraffic) -> str:
     )
 
 
-def _times(plan: Partitioning) -> str:
+def _times(plan: Plan) -> str:
     seconds = plan.costs.seconds()
     slowest = max(seconds, key=lambda name: sum(seconds[name]))
     rows, bars = [["layer", "time", *text.CAUSES.values(), ""]], []

@@ -8,7 +8,7 @@ import numpy as np
 
 from partition.ir.links import Link, Route
 from partition.ir.placement import Placement
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.report.drawings import Drawing, distinct, draw
 from partition.report.maps import Maps, drawn
 from partition.report.traffic import halo_links
@@ -32,7 +32,7 @@ def pack(values: np.ndarray) -> str:
     return base64.b64encode(zlib.compress(differences.tobytes())).decode()
 
 
-def panels(plan: Partitioning) -> tuple[list[Panel], list[str]]:
+def panels(plan: Plan) -> tuple[list[Panel], list[str]]:
     """With the packed arrays, of which layers often have the same."""
     maps, links = Maps(plan), halo_links(plan)
     places = _unlike(links, drawn(plan))
@@ -65,9 +65,7 @@ def _unlike(links: dict[str, list[Link]], places: list[Placement]) -> list[Place
     return [*first.values()]
 
 
-def _halos(
-    plan: Partitioning, place: Placement, links: list[Link], drawing: Drawing
-) -> dict[str, Any]:
+def _halos(plan: Plan, place: Placement, links: list[Link], drawing: Drawing) -> dict[str, Any]:
     """Each device's, as the drawing's marks."""
     sites, devices, marks = place.node.sites, plan.devices, int(drawing.mark_of.max()) + 1
     keys = [np.zeros(0, int)]

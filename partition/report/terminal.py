@@ -10,8 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from partition.ir.placement import products
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.report import text
 from partition.report.maps import Maps, drawn, shrink
 
@@ -20,7 +19,7 @@ _MAP_ROWS, _MAP_COLUMNS = 8, 24
 _WIDE = 10_000  # nothing is wrapped or cut
 
 
-def plan_view(plan: Partitioning, name: str = "", advice: bool = False) -> RenderableType:
+def plan_view(plan: Plan, name: str = "", advice: bool = False) -> RenderableType:
     kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in text.memory_kinds(plan).items())
     verdict = text.verdict(plan, advice)
     width = max(map(len, verdict)) + 2
@@ -38,7 +37,7 @@ def plan_view(plan: Partitioning, name: str = "", advice: bool = False) -> Rende
     )
 
 
-def _advice(plan: Partitioning) -> list[RenderableType]:
+def _advice(plan: Plan) -> list[RenderableType]:
     return [
         Text(f"\nWays to use {text.count(plan.devices, 'device')}, with replicas under Sync:\n"),
         table(text.option_rows(plan)),
@@ -48,11 +47,11 @@ def _advice(plan: Partitioning) -> list[RenderableType]:
     ]
 
 
-def plan_text(plan: Partitioning) -> str:
+def plan_text(plan: Plan) -> str:
     return _render(plan_view(plan), colour=False)
 
 
-def plan_html(plan: Partitioning) -> str:
+def plan_html(plan: Plan) -> str:
     console = Console(file=io.StringIO(), width=_WIDE, force_jupyter=False, record=True)
     console.print(plan_view(plan))
     block = '<pre style="line-height: 1.2; white-space: pre; overflow-x: auto">{code}</pre>'
@@ -83,12 +82,12 @@ def table(rows: text.Rows, left: int = 0) -> Table:
     return made
 
 
-def _map(plan: Partitioning) -> list[RenderableType]:
+def _map(plan: Plan) -> list[RenderableType]:
     """Of the layer with the most arithmetic, among those that lie in parts."""
     places = drawn(plan)
     if plan.devices == 1 or not places:
         return []
-    place = max(places, key=lambda place: products(place.node, place.source))
+    place = max(places, key=lambda place: place.node.multiply_adds)
     maps = Maps(plan)
     picture = maps.owners(place)
     step = max(len(picture) / _MAP_ROWS, picture.shape[1] / _MAP_COLUMNS, 1)

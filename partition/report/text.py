@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from partition.planning.advice import advise
 from partition.planning.fitting import devices_to_fit
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.report.traffic import by_layer, needed
 
 # A title row, and then the rest.
@@ -48,7 +48,7 @@ def scores(results: dict[str, Any], half: str) -> str:
     return text and f"{half} {text}"
 
 
-def headline(plan: Partitioning) -> str:
+def headline(plan: Plan) -> str:
     hosts = -(-plan.devices // plan.hardware.devices_per_host)
     devices = count(plan.devices, "device") + f" in {hosts:,} hosts" * (hosts > 1)
     return (
@@ -57,7 +57,7 @@ def headline(plan: Partitioning) -> str:
     ) + f", in {plan.dtype}" * (plan.dtype != "float32")
 
 
-def verdict(plan: Partitioning, advice: bool) -> dict[str, str]:
+def verdict(plan: Plan, advice: bool) -> dict[str, str]:
     """What a reader came to learn, each sentence under a word or two."""
     lines = {
         "Fits" if plan.costs.fits() else "Does not fit": memory(plan),
@@ -66,12 +66,12 @@ def verdict(plan: Partitioning, advice: bool) -> dict[str, str]:
     return lines | ({"Advice": recommendation(plan)} if advice else {})
 
 
-def outline(plan: Partitioning) -> str:
+def outline(plan: Plan) -> str:
     """For a model that has no name."""
     outputs = plan.step.outputs
-    ends = (plan.graph.inputs, [plan.graph.nodes[name] for name in outputs])
+    ends = (plan.dataflow.inputs, [plan.dataflow.nodes[name] for name in outputs])
     given, made = (shape(first.shape) + " and more" * bool(rest) for first, *rest in ends)
-    return f"{count(len(plan.graph.layers), 'layer')} from {given} to {made}"
+    return f"{count(len(plan.dataflow.layers), 'layer')} from {given} to {made}"
 
 
 def shape(sizes: Iterable[int]) -> str:
@@ -82,7 +82,7 @@ def size(number: float) -> str:
     return decimal(round(number)) if number else "-"
 
 
-def layer_rows(plan: Partitioning) -> Rows:
+def layer_rows(plan: Plan) -> Rows:
     titles = "parameters", "halo", "other traffic", "imbalance", "time"
     rows, layers = [["layer", "output", "split by", *titles, ""]], plan.summary()["layers"]
     slowest = max(layers, key=lambda layer: layer["step_seconds"])
@@ -105,13 +105,13 @@ def layer_rows(plan: Partitioning) -> Rows:
     return rows
 
 
-def traffic(plan: Partitioning) -> str:
+def traffic(plan: Plan) -> str:
     summary = plan.summary()
     needed, sent = decimal(summary["needed_bytes"]), decimal(summary["sent_bytes"])
     return f"Traffic a step: {needed} needed, {sent} sent with padding."
 
 
-def memory(plan: Partitioning) -> str:
+def memory(plan: Plan) -> str:
     costs = plan.costs
     used = f"Predicted memory a device: {decimal(sum(costs.memory))} of {decimal(costs.capacity())}"
     if again := len(plan.step.recomputed):
@@ -128,11 +128,11 @@ def memory(plan: Partitioning) -> str:
     )
 
 
-def memory_kinds(plan: Partitioning) -> dict[str, int]:
+def memory_kinds(plan: Plan) -> dict[str, int]:
     return {k.replace("mizer", "miser"): v for k, v in plan.costs.memory._asdict().items()}
 
 
-def bottleneck(plan: Partitioning) -> str:
+def bottleneck(plan: Plan) -> str:
     summary = plan.summary()
     layers, total = summary["layers"], summary["step_seconds"]
     waits = {wait: sum(layer["seconds"][wait] for layer in layers) for wait in _WAITS}
@@ -149,7 +149,7 @@ def bottleneck(plan: Partitioning) -> str:
     )
 
 
-def option_rows(plan: Partitioning) -> Rows:
+def option_rows(plan: Plan) -> Rows:
     """The way that is recommended is among them, though it may use fewer devices."""
     ways, best = advise(plan)["options"], _advised(plan)
     rows = [["replicas × parts", "total batch", "memory", "step", "examples/s", "speed-up", ""]]
@@ -170,7 +170,7 @@ def option_rows(plan: Partitioning) -> Rows:
     return rows
 
 
-def curve_rows(plan: Partitioning) -> Rows:
+def curve_rows(plan: Plan) -> Rows:
     def speedup(way: Way | None) -> str:
         return f"{way['speedup']:,.1f}" if way and way["fits"] else "-"
 
@@ -182,7 +182,7 @@ def curve_rows(plan: Partitioning) -> Rows:
     return rows
 
 
-def recommendation(plan: Partitioning) -> str:
+def recommendation(plan: Plan) -> str:
     advice, best = advise(plan), _advised(plan)
     if not best:
         return (
@@ -204,7 +204,7 @@ def recommendation(plan: Partitioning) -> str:
     return f"{use} {enough}: {plan.devices:,} would {more}."
 
 
-def _advised(plan: Partitioning) -> Way | None:
+def _advised(plan: Plan) -> Way | None:
     """The best way on the fewest devices that are worth having."""
     advice = advise(plan)
     points = (point for point in advice["curve"] if point["devices"] == advice["useful_devices"])

@@ -3,7 +3,6 @@
 A halo is always counted on the layer whose result is fetched.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,8 +12,7 @@ from partition.ir.links import Link
 from partition.ir.moves import AllGather, AllToAll, Exchange, Move, Transfer
 from partition.ir.operations import Compute, Operation
 from partition.ir.placement import Split
-from partition.planning.cost.traffic import transfers
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 
 
 @dataclass
@@ -37,30 +35,30 @@ def needed(every: list[Transfer]) -> int:
     return sum(transfer.needed for transfer in every)
 
 
-def halo_links(plan: Partitioning) -> dict[str, list[Link]]:
+def halo_links(plan: Plan) -> dict[str, list[Link]]:
     """For each layer, the links by which its sites are read."""
-    links: dict[str, list[Link]] = {name: [] for name in plan.graph.nodes}
-    for name, compute in plan.step.computes.items():
+    links: dict[str, list[Link]] = {name: [] for name in plan.dataflow.nodes}
+    for compute in plan.step.computes.values():
         for link in compute.links:
-            links[link.source.name].append(link)
-        if compute.inner and compute.place.split is not Split.FEATURES:
-            links[name].append(compute.inner)
+            links[link.source.scope].append(link)
+        if compute.inner.link and compute.place.split is not Split.FEATURES:
+            links[compute.node.scope].append(compute.inner.link)
     return links
 
 
-def by_layer(plan: Partitioning) -> dict[str, LayerTraffic]:
+def by_layer(plan: Plan) -> dict[str, LayerTraffic]:
     step, links = plan.step, halo_links(plan)
     found = {name: LayerTraffic() for name in step.layers}
     for name, operations in step.layers.items():
         for op in filter(step.used.__contains__, operations):
-            every = transfers([op], plan.batch_size)
+            every = op.transfers(plan.batch_size)
             pieces: list[tuple[Operation, list[Transfer]]] = []
-            for move in filter(None, op.moves if isinstance(op, Compute) else ()):
-                pieces.append((move, transfers([move], plan.batch_size)))
+            for move in op.inner.moves if isinstance(op, Compute) else ():
+                pieces.append((move, move.transfers(plan.batch_size)))
             pieces.append((op, every[sum(len(own) for _, own in pieces) :]))
             for piece, own in pieces:
-                if isinstance(piece, Move) and _is_halo(piece, links[piece.source.node.name]):
-                    found[piece.source.node.name].halo += own
+                if isinstance(piece, Move) and _is_halo(piece, links[piece.source.node.scope]):
+                    found[piece.source.node.scope].halo += own
                 elif needed(own):
                     found[name].other += own
                     found[name].kinds += {_kind(piece)} - {*found[name].kinds}
@@ -82,10 +80,10 @@ def _kind(op: Operation) -> str:
 def pairs(every: list[Transfer], devices: int) -> Pairs:
     """In order of source and then target."""
     keys, sizes = [np.zeros(0, int)], [np.zeros(0)]
-    for transfer, times in Counter(every).items():
+    for transfer in every:
         if (round := transfer.round) is not None:
             keys.append(round.sources.astype(np.int64) * devices + round.targets)
-            sizes.append(times * transfer.needed * round.sizes.astype(float) / round.sizes.sum())
+            sizes.append(transfer.needed * round.sizes.astype(float) / round.sizes.sum())
     distinct, which = np.unique(np.concatenate(keys), return_inverse=True)
     spread = needed([each for each in every if each.round is None]) / devices
     return Pairs(*divmod(distinct, devices), np.bincount(which, np.concatenate(sizes)), spread)

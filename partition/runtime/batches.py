@@ -25,16 +25,16 @@ class BatchSlice:
     @property
     def order(self) -> np.ndarray:
         """The example in each place of all devices. Padding repeats the one before it."""
-        within = np.minimum(np.arange(self._share * self.parts), self.size - 1)
+        within = np.minimum(np.arange(self.share * self.parts), self.size - 1)
         numbers = np.add.outer(np.arange(self.replicas) * self.size, within)
         return np.minimum(numbers, self.total - 1).ravel()
 
     @property
     def examples(self) -> Array:
         """The numbers of this device's in the whole batch. Those of padding are past its end."""
-        own = lax.iota(jnp.int32, self._share)
+        own = lax.iota(jnp.int32, self.share)
         if self.parts > 1:
-            own += lax.axis_index(PART) * self._share
+            own += lax.axis_index(PART) * self.share
             own = jnp.where(own < self.size, own, self.total)
         return own + (lax.axis_index(REPLICA) * self.size if self.replicas > 1 else 0)
 
@@ -45,6 +45,11 @@ class BatchSlice:
         x = x.sum(-1, keepdims=True)
         return lax.psum(x, REPLICA) if self.replicas > 1 else x
 
+    def for_each_replica(self, x: Array) -> Array:
+        """A value that all replicas have, as each one's own."""
+        return lax.pcast(x, REPLICA, to="varying") if self.replicas > 1 else x
+
     @property
-    def _share(self) -> int:
+    def share(self) -> int:
+        """Of one device."""
         return -(-self.size // self.parts)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from partition.kernels.forms import linear
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.runtime.all_reduce import ALL_REDUCES
 from partition.runtime.devices import REPLICA
 
@@ -27,7 +27,7 @@ def stacked(specs: Any) -> Any:
 
 
 def one_for_each_replica(
-    weights: Any, specs: Any, plan: Partitioning, mesh: Mesh | AbstractMesh, all_reduce: str
+    weights: Any, specs: Any, plan: Plan, mesh: Mesh | AbstractMesh, all_reduce: str
 ) -> Any:
     """`weights`, with a first axis along the replicas. They are packed in the order of `specs`."""
     replicas = mesh.shape[REPLICA]

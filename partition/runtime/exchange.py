@@ -18,20 +18,21 @@ from partition.ir.moves import (
     Take,
     ToBatch,
 )
+from partition.ir.tables import Tables
 from partition.kernels.buffers import Buffer, Haloed, add_at, joined, take
 from partition.kernels.choice import KernelBackend
 from partition.kernels.forms import linear
 from partition.kernels.operations import transpose
+from partition.kernels.varying import vary_like
 from partition.runtime.batches import BatchSlice
 from partition.runtime.devices import PART
 from partition.runtime.messages import all_gather, all_to_all, permute
-from partition.runtime.tables import Tables
 
 KEPT = "kept"  # the name of what is never recomputed, such as all that comes from other devices
 
 
 class Mover(NamedTuple):
-    """For the moves of one layer."""
+    """For the moves of one primitive."""
 
     backend: KernelBackend
     batch: BatchSlice
@@ -58,8 +59,8 @@ def _take(move: Take, mover: Mover, tables: Tables, x: Array) -> Array:
         share = move.result.layout.examples(len(x))
         own = lax.axis_index(PART) * share + lax.iota(jnp.int32, share)
         return x.at[own].get(mode="clip") if len(x) else x
-    if move.result.layout.batch_first:
-        return x
+    if move.result.layout.batch_first:  # its readers' gradients are then summed once, in float32
+        return vary_like(x.astype(jnp.float32), mover.tables["sites"]) if move.source.learned else x
     batch, rows, features = len(x), move.source.rows, move.source.node.features
     if not move.link.picks:
         return transpose(mover.backend, x, 1).reshape(rows, features, batch)
@@ -110,7 +111,7 @@ def _gather(move: AllGather, _: Mover, tables: Tables, part: Array) -> Array:
 
 @_move.register
 def _sum(move: Sum, _: Mover, tables: Tables, x: Array) -> Array:
-    return lax.psum(x, PART) if move.devices > 1 else x
+    return (lax.pmax if move.largest else lax.psum)(x, PART) if move.devices > 1 else x
 
 
 @_move.register

@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array, lax
 
 from partition.dsl import Model
-from partition.dsl.graph import graph_of, with_dense_inputs
+from partition.dsl.models import with_dense_inputs
 from partition.errors import UsageError
 from partition.formats import check_exportable, writing
 from partition.kernels.choice import choose_kernel
-from partition.planning.partitioning import Partitioning, Settings
 from partition.planning.planner import partition
+from partition.planning.plans import Plan
+from partition.planning.settings import Settings
 from partition.runtime.devices import cpu_mesh
 from partition.runtime.program import Mode, Program
 
@@ -35,7 +36,7 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
     check_exportable(4 * model.num_parameters)
 
     def write(get_layer: GetLayer) -> None:
-        dense = with_dense_inputs(model) if graph_of(model).lookups else model
+        dense = with_dense_inputs(model) if model.dataflow.lookups else model
         plan = partition(dense, Settings.checked(dense, 1, 1, None, "float32"), None, {})
         content = convert(plan, get_layer)
         with writing(path) as file:
@@ -44,14 +45,14 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
     return write
 
 
-def _to_onnx(plan: Partitioning, get_layer: GetLayer) -> bytes:
+def _to_onnx(plan: Plan, get_layer: GetLayer) -> bytes:
     from partition.to_onnx import to_onnx
 
-    return to_onnx(plan.graph, plan.step, get_layer)
+    return to_onnx(plan.dataflow, plan.step, get_layer)
 
 
-def _to_jax(plan: Partitioning, get_layer: GetLayer) -> bytearray:
-    mesh, graph = cpu_mesh(1), plan.graph
+def _to_jax(plan: Plan, get_layer: GetLayer) -> bytearray:
+    mesh, flow = cpu_mesh(1), plan.dataflow
     program = Program(plan, mesh, choose_kernel("xla", mesh))
     weights = {
         layer: {name: own[name].scatter(mesh, array) for name, array in get_layer(layer).items()}
@@ -64,14 +65,14 @@ def _to_jax(plan: Partitioning, get_layer: GetLayer) -> bytearray:
         return program.run(fixed[0], fixed[1], inputs, None, Mode(outputs="whole"))[0]
 
     def predict(x: Any) -> Any:
-        inputs = x if isinstance(x, dict) else {graph.inputs[0].name: x}
+        inputs = x if isinstance(x, dict) else {flow.inputs[0].name: x}
         # The barrier keeps the compiler from working through the weights as constants.
         outputs = _for_any_batch(partial(run, lax.optimization_barrier(fixed)), inputs)
-        return graph.map_outputs(outputs.__getitem__)
+        return flow.map_outputs(outputs.__getitem__)
 
     (batch,) = jax.export.symbolic_shape("batch")
-    given: Any = {x.name: jax.ShapeDtypeStruct((batch, *x.shape), np.float32) for x in graph.inputs}
-    given = given if len(given) > 1 else given[graph.inputs[0].name]
+    given: Any = {x.name: jax.ShapeDtypeStruct((batch, *x.shape), np.float32) for x in flow.inputs}
+    given = given if len(given) > 1 else given[flow.inputs[0].name]
     return jax.export.export(jax.jit(predict), platforms=("cpu", "cuda", "tpu"))(given).serialize()
 
 

@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from partition.dsl.connectivity import Edges, Everything, Window
 from partition.errors import UsageError
+from partition.ir.arrays import Data
+from partition.ir.connectivity import Edges, Everything, Window
 from partition.ir.placement import Placement, Split
+from partition.ir.tables import Tables
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import take
 from partition.kernels.varying import vary_like
 from partition.runtime.hashed import Hashed
-from partition.runtime.tables import Tables
 from partition.runtime.weights import Rows, WeightLayout, layouts
 
 # Drawing takes several times the memory of its result, so it is done in blocks.
@@ -32,13 +33,20 @@ Draw = Callable[[Block, Array], Array]
 def salts(place: Placement) -> dict[str, np.ndarray]:
     """What makes the keys of a layer's weights its own."""
     node = place.node
-    return {k: np.array(zlib.crc32(f"{node.name}/{k}".encode()), np.uint32) for k in node.weights}
+    return {k: np.array(zlib.crc32(f"{node.scope}/{k}".encode()), np.uint32) for k in node.weights}
 
 
 def drawing(place: Placement) -> Any:
     """Layers that agree in this, and in their tables, differ only in their salts."""
-    wiring = place.node.wiring
-    return place.source.shape, place.node.shape, place.split, layouts(place), wiring
+    node = place.node
+    return (
+        node.source.shape,
+        node.shape,
+        place.split,
+        layouts(place),
+        node.params,
+        node.connectivity,
+    )
 
 
 def initialise(
@@ -51,11 +59,11 @@ def initialise(
 
 
 def _weight(place: Placement, tables: Tables, key: Array, name: str, layout: WeightLayout) -> Array:
-    init = place.node.wiring.weights[name].init
+    init = place.node.params[name].init
     if isinstance(layout, Hashed):
         return _hashed(place, tables["work"][0], key, layout)
-    if start := place.node.wiring.start:
-        whole = jnp.asarray(start.array)
+    if isinstance(init, Data):
+        whole = jnp.asarray(init.array)
         if not isinstance(layout, Rows):
             return whole
         return take(whole.reshape(layout.sites, -1), tables["sites"]).reshape(layout.leaf_shape)
@@ -101,7 +109,7 @@ def _of_groups(layout: Rows, draw: Draw) -> Draw:
 
 def _usual_fan_in(place: Placement) -> float:
     """The number of values that a site away from the border reads, on average."""
-    connectivity, writes = place.node.connectivity, place.node.wiring.writes
+    connectivity, writes = place.node.connectivity, place.node.writes
     assert not isinstance(connectivity, Everything)
     spread = math.prod(axis.stride for axis in writes.axes) if writes else 1
     return max(connectivity.size / spread, 1) * place.source.features
@@ -114,19 +122,19 @@ def _normal(shape: tuple[int, ...], key: Array) -> Array:
 
 def _call(place: Placement, name: str, shape: tuple[int, ...], key: Array) -> Array:
     """The user's initialiser."""
-    init = place.node.wiring.weights[name].init
+    init = place.node.params[name].init
     assert callable(init)
-    what = f"the init of {name!r}" if place.node.wiring.sitewise else "kernel_init"
+    what = "kernel_init" if place.node.params[name].is_kernel else f"the init of {name!r}"
     weights = init(key, shape, jnp.float32)
     if callable(weights):
         raise UsageError(
-            f"layer {place.node.name!r}: {what} gave a function, not weights; pass an "
+            f"layer {place.node.scope!r}: {what} gave a function, not weights; pass an "
             "initialiser with its parentheses, such as he_normal()"
         )
     weights = jnp.asarray(weights, jnp.float32)
     if weights.shape != shape:
         raise UsageError(
-            f"layer {place.node.name!r}: {what} gave the shape {weights.shape}; it is called "
+            f"layer {place.node.scope!r}: {what} gave the shape {weights.shape}; it is called "
             f"for one site, and must give the shape that it is asked for, {shape}"
         )
     return weights
@@ -134,8 +142,8 @@ def _call(place: Placement, name: str, shape: tuple[int, ...], key: Array) -> Ar
 
 def _rows(place: Placement, tables: Tables, key: Array, name: str, layout: Rows) -> Draw:
     """A key for each row: a site, or a graph's connection."""
-    connectivity, weight = place.node.connectivity, place.node.wiring.weights[name]
-    link = tables["links"]["inner" if place.node.wiring.writes else "0"]
+    connectivity, weight = place.node.connectivity, place.node.params[name]
+    link = tables["links"]["inner" if place.node.writes else "0"]
     by_tap = weight.per == "connection" and isinstance(connectivity, Window)
     keys = partial(jax.vmap(random.fold_in, (None, 0)), key)
     if weight.init is not None:
@@ -149,7 +157,7 @@ def _rows(place: Placement, tables: Tables, key: Array, name: str, layout: Rows)
     else:
         taps = (link["taps"] >= 0).sum(1)  # those in the padding are no part of the fan-in
     fan_in = jnp.maximum(taps, 1).astype(jnp.float32) * place.source.features
-    if place.node.wiring.writes:
+    if place.node.writes:
         fan_in = jnp.full_like(fan_in, _usual_fan_in(place))
 
     def draw(block: Block, numbers: Array) -> Array:
@@ -167,7 +175,7 @@ def _matrix(place: Placement, key: Array) -> Callable[[Array, Array], Array]:
     inputs, outputs = place.node.weights["kernel"]
 
     # The user's initialiser gives the whole matrix, so each device has that for a moment.
-    own = place.node.wiring.weights["kernel"].init
+    own = place.node.params["kernel"].init
     whole = _call(place, "kernel", (inputs, outputs), key) if own else None
 
     def matrix(rows: Array, columns: Array) -> Array:

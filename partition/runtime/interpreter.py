@@ -8,23 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from partition.dsl.connectivity import Incoming
 from partition.ir.layouts import Value
 from partition.ir.links import Link
-from partition.ir.moves import Move
-from partition.ir.operations import Compute, Output
-from partition.ir.steps import Loop, Recomputed, Step, Task
+from partition.ir.operations import Compute, Operation, Output, Target
+from partition.ir.steps import Instruction, Loop, Recomputed, Step
+from partition.ir.tables import Tables
 from partition.kernels.buffers import Buffer, joined, of_pieces, pieces, take
 from partition.kernels.choice import KernelBackend
 from partition.kernels.operations import repeated, transpose
 from partition.kernels.order import after, apart
 from partition.kernels.varying import vary_like
 from partition.runtime.batches import BatchSlice
+from partition.runtime.context import Context
 from partition.runtime.exchange import KEPT, Mover
-from partition.runtime.layers import LayerContext, compute
-from partition.runtime.narrow import SCALE, Narrow
+from partition.runtime.narrow import SCALE
 from partition.runtime.ordering import read_before_update
-from partition.runtime.tables import Tables
 from partition.runtime.weights import WeightLayout
 
 ByLayer = dict[str, dict[str, Array]]
@@ -36,6 +34,7 @@ _KEEP = jax.checkpoint_policies.save_only_these_names(KEPT)  # so that no messag
 @dataclass(frozen=True)
 class Interpreter:
     backend: KernelBackend
+    target: Target
     layouts: Mapping[str, Mapping[str, WeightLayout]]
     weights: ByLayer
     tables: Tables
@@ -43,7 +42,6 @@ class Interpreter:
     key: Array | None  # for dropout
     measuring: tuple[str, ...]  # the layers that use the batch's statistics
     updated: tuple[str, ...]  # those whose weights the step will overwrite
-    on_cpus: bool
     pulled: tuple[str, ...]  # those that are given only the touched rows of their kernels
 
     def run(self, step: Step, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], ByLayer]:
@@ -52,31 +50,28 @@ class Interpreter:
         statistics = self._run(step.schedule, values)
         return {name: values[op.result] for name, op in step.outputs.items()}, statistics
 
-    def _run(self, schedule: Sequence[Task | Loop | Recomputed], values: Values) -> ByLayer:
+    def _run(self, schedule: Sequence[Instruction | Loop | Recomputed], values: Values) -> ByLayer:
         """Adds to the `values`, and gives the new running statistics."""
         statistics: ByLayer = {}
         for item in schedule:
             if isinstance(item, Loop):
-                statistics |= self._loop(item, values)
+                found = self._loop(item, values)
             elif isinstance(item, Recomputed):
-                statistics |= self._recomputed(item, values)
+                found = self._recomputed(item, values)
             else:
-                with jax.named_scope(item.layer):
-                    values[item.operation.result], running = self._task(item, values)
-                statistics |= {item.layer: running} if running else {}
+                with jax.named_scope(item.primitive.partition("\t")[0]):
+                    values[item.operation.result], found = self._one(*item, values)
+            statistics |= {layer: statistics.get(layer, {}) | own for layer, own in found.items()}
         return statistics
 
-    def _task(self, task: Task, values: Values) -> tuple[Any, dict[str, Array]]:
-        op = task.operation
+    def _one(self, primitive: str, op: Operation, values: Values) -> tuple[Any, ByLayer]:
         if isinstance(op, Compute):
             return self._compute(op, self._read(op, values))
+        tables, x = self.tables[primitive], values[op.source]
         if isinstance(op, Output):
-            return self._output(op, self.tables[task.layer], values[op.source]), {}
-        assert isinstance(op, Move)
+            return self._output(op, tables, x), {}
         with jax.named_scope(type(op).__name__):
-            return Mover(self.backend, self.batch, self.tables[task.layer])(
-                op, values[op.source]
-            ), {}
+            return Mover(self.backend, self.batch, tables)(op, x), {}
 
     def _recomputed(self, segment: Recomputed, values: Values) -> ByLayer:
         made: list[Value] = []
@@ -88,7 +83,7 @@ class Interpreter:
             return [own[value] for value in made], statistics
 
         again = jax.checkpoint(run, policy=_KEEP)
-        if self.on_cpus:
+        if self.backend.on_cpus:
             table = next(x for x in jax.tree.leaves(self.tables) if x.size and x.dtype == jnp.int32)
             arrays, statistics = apart(again, table)
         else:
@@ -98,10 +93,10 @@ class Interpreter:
 
     def _loop(self, loop: Loop, values: Values) -> ByLayer:
         def named(ops: list[Compute], *how: str) -> dict[str, Compute]:
-            return {op.place.node.name: op for op in ops if op.place.node.wiring.crosses in how}
+            return {op.node.name: op for op in ops if op.node.crosses in how}
 
         states, sequences = named(loop.entries, "state"), named(loop.entries, "sequence")
-        nexts = {op.place.node.wiring.follows or "": op for op in loop.exits}
+        nexts = {op.node.follows or "": op for op in loop.exits}
         # A state's last value is there anyway. Any other is carried along beside the states.
         lasts = {
             k: op for k, op in named(loop.exits, "last").items() if op not in map(nexts.get, states)
@@ -128,20 +123,19 @@ class Interpreter:
 
         start = {name: vary(values[op.result]) for name, op in states.items()}
         for name, op in lasts.items():
-            shape = op.result.rows, op.place.node.features, self.batch.size
+            shape = op.result.rows, op.node.features, self.batch.size
             start[name] = vary(jnp.zeros(shape, self.backend.dtype))
-        measured = (t.operation.place.node for t in loop.body if isinstance(t.operation, Compute))
-        running = {
-            node.name: {name: self.weights[node.name][name] for name in node.wiring.running}
-            for node in measured
-            if node.name in self.measuring
-        }
+        measured = (t.operation.node for t in loop.body if isinstance(t.operation, Compute))
+        running: ByLayer = {}
+        for node in (x for x in measured if x.scope in self.measuring):
+            for name in node.running:
+                running.setdefault(node.scope, {})[name] = self.weights[node.scope][name]
         given = lax.iota(jnp.int32, loop.steps), {k: values[x.result] for k, x in sequences.items()}
         body = jax.checkpoint(step, policy=_KEEP, prevent_cse=False)
         (last, running), stacks = lax.scan(body, (start, running), given)
         for op in loop.exits:
-            node = op.place.node
-            found = (last | stacks).get(node.name, last.get(node.wiring.follows or ""))
+            node = op.node
+            found = (last | stacks).get(node.name, last.get(node.follows or ""))
             values[op.result] = self._compute(op, [found])[0]
         return running
 
@@ -151,12 +145,11 @@ class Interpreter:
         return lambda x: vary_like(x, *known)
 
     def _read(self, op: Compute, values: Values) -> list[Buffer]:
-        node, buffers = op.place.node, []
+        node, buffers = op.node, []
         tables = self.tables[node.name].get("links", {})
         for i, (link, value) in enumerate(zip(op.links, op.inputs, strict=True)):
             x = _as_read(link, tables.get(str(i)), values[value])
-            scales = i > 0 and isinstance(node.wiring.reads[i], Incoming)  # which needs no copies
-            if node.batched and not (value.node.batched or scales):
+            if node.repeats(i) and not value.node.batched:
                 x = self._for_each_example(x, value)
             buffers.append(x)
         return buffers
@@ -165,28 +158,31 @@ class Interpreter:
         axis = 0 if value.layout.batch_first else 2
         return jax.tree.map(lambda piece: repeated(piece, self.batch.size, axis), x)
 
-    def _compute(self, op: Compute, buffers: list[Buffer]) -> tuple[Array, dict[str, Array]]:
-        node, wiring = op.place.node, op.place.node.wiring
-        holders = dict.fromkeys(node.weights, node.name) | dict.fromkeys(
-            wiring.borrowed, wiring.tied_to or ""
-        )
-        kernels = self.layouts[holders["kernel"]] if "kernel" in holders else {}
-        holders |= {SCALE: holders["kernel"]} if SCALE in kernels else {}
+    def _compute(self, op: Compute, buffers: list[Buffer]) -> tuple[Array, ByLayer]:
+        node, layer = op.node, op.node.scope
+        holders = {name: param.tied_to or layer for name, param in node.params.items()}
+        if "kernel" in holders and SCALE in self.layouts[holders["kernel"]]:
+            holders[SCALE] = holders["kernel"]
         own = {name: self.weights[holder][name] for name, holder in holders.items()}
-        if wiring.looks_up and node.name not in self.pulled:
+        if node.source.sparse and layer not in self.pulled:
             own["kernel"] = take(own["kernel"], buffers[0].ids)  # type: ignore[union-attr]
-        if node.name in self.updated and buffers and not wiring.looks_up:
-            learned = {k: w for k, w in own.items() if k not in wiring.running}
+        if layer in self.updated and buffers and node.trains and not node.source.sparse:
             first, *halo = pieces(buffers[0])
-            first, learned = read_before_update(first, learned)
-            buffers[0], own = of_pieces([first, *halo]), own | learned
+            first, own = read_before_update(first, own)
+            buffers[0] = of_pieces([first, *halo])
         own = {name: self.layouts[holders[name]][name].unfold(w) for name, w in own.items()}
-        batch = replace(self.batch, parts=op.result.layout.batch_parts)
-        batch = batch if node.batched else replace(batch, total=batch.replicas)  # one for each
-        mover = Mover(self.backend, self.batch, self.tables[node.name])
-        measuring, narrow = node.name in self.measuring, isinstance(kernels.get("kernel"), Narrow)
-        context = LayerContext(op, mover, own, batch, self.key, measuring, narrow)
-        return compute(node.layer, context, *buffers).astype(self.backend.dtype), context.running
+        batch = replace(
+            self.batch, parts=max(x.layout.batch_parts for x in (op.result, *op.inputs))
+        )
+        if not any(x.batched for x in (node, *node.operands)):
+            batch = replace(batch, total=batch.replicas)  # one example for each
+        # A layer's intermediate values stay in float32.
+        backend = replace(self.backend, dtype="float32") if node.inside else self.backend
+        mover, scale = Mover(backend, self.batch, self.tables[node.name]), own.pop(SCALE, None)
+        given = op, backend, self.target, mover, own, scale, batch, self.key
+        context = Context(*given, measuring=layer in self.measuring)
+        y = node.run(context, *buffers).astype(backend.dtype)
+        return y, {layer: context.running} if context.running else {}
 
     def _output(self, op: Output, tables: Tables, y: Array) -> Array:
         y, node = y.astype(jnp.float32), op.source.node
@@ -201,8 +197,8 @@ class Interpreter:
 
 
 def _as_read(link: Link, tables: Tables, x: Any) -> Buffer:
-    """In float32, unless it is read in place. Sites that read their own find it in their slot."""
-    if link.in_place:
+    """In float32, unless it is batch-first. Sites that read their own find it in their slot."""
+    if link.batch_first:
         return x
     x = jax.tree.map(lambda piece: piece.astype(jnp.float32), x)
     return take(x, tables["taps"][:, 0]) if link.reorders else x

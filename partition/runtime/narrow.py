@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 
-from partition.dsl.connectivity import Edges, Everything
 from partition.errors import UsageError
 from partition.hardware.chips import even_block, folded
+from partition.ir.connectivity import Edges, Everything
 from partition.ir.placement import Placement
 from partition.runtime.devices import PART, every_part, from_parts, own_parts
 from partition.runtime.weights import Rows, Shared, WeightLayout, layouts
@@ -148,13 +148,13 @@ def stored_layouts(place: Placement, dtype: str) -> dict[str, Any]:
     """A kernel that all sites share is small, and stays in float32, as do a `Custom`'s weights."""
     found, node = layouts(place), place.node
     rows = found.get("kernel")
-    if dtype == "float32" or not isinstance(rows, Rows) or node.wiring.sitewise:
+    if dtype == "float32" or not isinstance(rows, Rows) or not node.params["kernel"].is_kernel:
         return found
     dense, features = isinstance(node.connectivity, Everything), rows.shape[-1]
-    parts = place.work if node.wiring.writes else place.parts
+    parts = place.work if node.writes else place.parts
     by_site = Rows((len(parts.owners), features), parts, "sites", (features,))
     scale = Shared((features,)) if dense else by_site
-    narrow = Narrow(node.name, rows, dtype, dense, node.edges, scale)
+    narrow = Narrow(node.scope, rows, dtype, dense, node.edges, scale)
     return found | {"kernel": narrow} | ({SCALE: scale} if dtype == "int8" else {})
 
 

@@ -24,7 +24,7 @@ from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike, local_path
 from partition.ir.layouts import WHOLE, Value
 from partition.kernels.choice import choose_kernel
-from partition.plans import Plan, inside
+from partition.planning.plans import Plan
 from partition.runtime.compacted import Compacted, compact
 from partition.runtime.devices import (
     along,
@@ -92,7 +92,7 @@ class Network(nnx.Module):
         compile_alike()
         self._plan = plan
         backend = choose_kernel(kernel, mesh, plan.dtype)
-        self._program = program = Program(inside(plan), mesh, backend, _stored)
+        self.program = program = Program(plan, mesh, backend, _stored)
         key = rngs.params()
         tables = program.make_tables(traced=isinstance(key, jax.core.Tracer))
 
@@ -101,7 +101,7 @@ class Network(nnx.Module):
             return kind(value, out_sharding=tuple(spec), mesh=mesh, eager_sharding=False)
 
         def weight(path: Any, spec: PartitionSpec, value: jax.Array) -> Any:
-            running = path[1].key in inside(plan).graph.running.get(path[0].key, ())
+            running = path[1].key in plan.dataflow.running.get(path[0].key, ())
             return variable(nnx.BatchStat if running else nnx.Param, spec, value)
 
         weights = program.draw(tables, key) if _draw else program.abstract_weights()
@@ -109,7 +109,7 @@ class Network(nnx.Module):
         self.tables = nnx.data(
             jax.tree.map(lambda spec, t: variable(Table, spec, t), program.table_specs, tables)
         )
-        drops = any(node.wiring.random for node in inside(plan).graph.layers)
+        drops = any(node.random for node in plan.dataflow.layers)
         if drops and "dropout" not in rngs and "default" not in rngs:
             raise UsageError(
                 "the model has a Dropout layer, but rngs has no stream for it; give "
@@ -138,15 +138,15 @@ class Network(nnx.Module):
     def __call__(self, x: Any) -> Any:
         """The outputs for `(batch, *input_shape)`, or for a dict of such arrays by input name."""
         inputs = self._named(x)
-        running = () if self.use_running_average else self._program.plan.graph.running
+        running = () if self.use_running_average else self.program.plan.dataflow.running
         measuring = tuple(name for name in running if name not in self._frozen)
         try:
             key = None if self.deterministic or self.dropout is None else self.dropout()
             # Other processes' pieces could not be read from a result that is not traced.
-            whole = spans_processes(self._program.mesh) and not self._is_traced(inputs)
+            whole = spans_processes(self.program.mesh) and not self._is_traced(inputs)
             outputs: Any = "whole" if whole or self._whole else "sharded"
             mode = Mode(measuring, self._summing, outputs, self._pulled)
-            return self._program.plan.graph.map_outputs(self._run(inputs, key, mode).__getitem__)
+            return self.program.plan.dataflow.map_outputs(self._run(inputs, key, mode).__getitem__)
         except TraceContextError as error:
             error.add_note(
                 "In training mode, Dropout and BatchNorm change the network. Pass it as an "
@@ -155,7 +155,7 @@ class Network(nnx.Module):
             raise
 
     def _named(self, x: Any) -> dict[str, Any]:
-        inputs = name_inputs(self._program.plan.graph, x)
+        inputs = name_inputs(self.program.plan.dataflow, x)
         for name in filter(lambda name: is_sparse(inputs[name]), inputs):
             check_ids(inputs[name], f"input {name!r}")
         return inputs
@@ -169,21 +169,21 @@ class Network(nnx.Module):
         if (fed := self._feeds.instead_of(name, x)) is not None:
             return fed
         if value.node.sparse:
-            return x if isinstance(x, Compacted) else compact(x, self._program.mesh)
+            return x if isinstance(x, Compacted) else compact(x, self.program.mesh)
         x = conform(value.node, self._put(x), name)
         if traced or layout == WHOLE or not isinstance(x, np.ndarray) or not len(x):
             return x
-        return self._program.ends.feed(
+        return self.program.ends.feed(
             value, x.__getitem__, len(x), x.dtype, jax.make_array_from_callback
         )
 
     def _run(self, inputs: dict[str, Any], key: Any, mode: Mode) -> dict[str, jax.Array]:
-        weights, tables, program = _values(self.layers), _values(self.tables), self._program
+        weights, tables, program = _values(self.layers), _values(self.tables), self.program
         traced = self._is_traced(inputs)
         inputs = {k: self._input(x, inputs[k], traced) for k, x in program.plan.step.inputs.items()}
         key = None if key is None else self._put(key)
         outputs, statistics = program.compiled.run(weights, tables, inputs, key, mode)
-        if shares_threads(self._program.mesh):
+        if shares_threads(self.program.mesh):
             jax.block_until_ready(outputs)  # unless they are traced
         for layer, values in statistics.items():
             for name, value in values.items():
@@ -192,15 +192,15 @@ class Network(nnx.Module):
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs in inference mode, as NumPy, in batches (by default of the plan's size)."""
-        graph = self._program.plan.graph
+        flow = self.program.plan.dataflow
         inputs = self._named(x)
         total = next(iter(inputs.values())).shape[0]
         size = whole_number(
             "batch_size", self.plan.batch_size if batch_size is None else batch_size
         )
         size = max(1, min(size, total))
-        ends = self._program.plan.step.outputs
-        outputs = {name: np.empty((total, *graph.nodes[name].shape), np.float32) for name in ends}
+        ends = self.program.plan.step.outputs
+        outputs = {name: np.empty((total, *flow.nodes[name].shape), np.float32) for name in ends}
         for start in range(0, total, size):
             # The last batch overlaps the one before, so that one compiled size serves.
             rows = slice(min(start, total - size), start + size)
@@ -208,23 +208,23 @@ class Network(nnx.Module):
             for name, result in self._run(given, None, Mode(outputs="padded")).items():
                 y, slabs = to_host(result)[:size], ends[name].slabs
                 outputs[name][rows] = slabs.unpadded(y, 1) if slabs else y
-        return graph.map_outputs(outputs.__getitem__)
+        return flow.map_outputs(outputs.__getitem__)
 
     def get_weights(self) -> Weights:
         """`{layer: {"kernel": ..., "bias": ...}}`, in shapes that do not depend on the plan."""
-        return {name: self._get_layer(name) for name in self._program.layouts}
+        return {name: self._get_layer(name) for name in self.program.layouts}
 
     def weights(self, name: str) -> dict[str, jax.Array]:
         """One layer of `get_weights`, as differentiable arrays, for penalties in a loss.
 
         On several devices they lie in slabs, so that a sum over them gathers nothing.
         """
-        check_name("weights: layers with weights", name, self._program.layouts)
+        check_name("weights: layers with weights", name, self.program.layouts)
         return self._view(name, _values(self.layers[name]))
 
     def _view(self, layer: str, leaves: dict[str, Any]) -> dict[str, jax.Array]:
-        whole = spans_processes(self._program.mesh) and not self._is_traced(leaves)
-        return self._program.compiled.view(layer, whole, leaves, _values(self.tables))
+        whole = spans_processes(self.program.mesh) and not self._is_traced(leaves)
+        return self.program.compiled.view(layer, whole, leaves, _values(self.tables))
 
     def as_weights(self, state: Mapping[str, Any]) -> dict[str, dict[str, jax.Array]]:
         """A tree like this network's `nnx.Param` state, such as its gradient, in the names and
@@ -240,10 +240,10 @@ class Network(nnx.Module):
         }
 
     def _as_weight(self, layer: str, name: str, leaf: Any) -> jax.Array:
-        check_name("as_weights: layers with weights", layer, self._program.layouts)
-        check_name(f"as_weights: layer {layer!r}", name, self._program.layouts[layer])
+        check_name("as_weights: layers with weights", layer, self.program.layouts)
+        check_name(f"as_weights: layer {layer!r}", name, self.program.layouts[layer])
         leaf = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
-        own = self._program.layouts[layer][name].whole_shape
+        own = self.program.layouts[layer][name].whole_shape
         if (leading := leaf.ndim - len(own)) < 0 or leaf.shape[leading:] != own:
             raise UsageError(
                 f"as_weights: the {name} of layer {layer!r} has shape {leaf.shape}, but this "
@@ -258,7 +258,7 @@ class Network(nnx.Module):
     def set_weights(self, weights: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes what `get_weights` gives, or any part of it. A mistake changes nothing."""
         for layer, arrays in check_weights(
-            "set_weights", self._program.plan.graph, weights
+            "set_weights", self.program.plan.dataflow, weights
         ).items():
             self._set_layer(layer, arrays)
 
@@ -267,7 +267,7 @@ class Network(nnx.Module):
 
         If the network spans processes, all of them call this, and the first writes.
         """
-        self._write(partial(write_network, local_path(path), self._program.plan))
+        self._write(partial(write_network, local_path(path), self.program.plan))
 
     def export(self, path: PathLike) -> None:
         """Writes inference for any batch size into a file that runs without this package: ONNX for
@@ -275,19 +275,19 @@ class Network(nnx.Module):
         self._write(exporter(local_path(path), self.plan.model))
 
     def _write(self, write: Callable[[Any], None]) -> None:
-        if spans_processes(self._program.mesh):
+        if spans_processes(self.program.mesh):
             return on_first(write, self._get_layer)
         return write(self._get_layer)
 
     def _set_layer(self, layer: str, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
-            leaf = self._program.layouts[layer][name].scatter(self._program.mesh, array)
+            leaf = self.program.layouts[layer][name].scatter(self.program.mesh, array)
             self.layers[layer][name].set_value(leaf)
 
     def _get_layer(self, layer: str) -> dict[str, np.ndarray]:
         return {
             name: layout.gather(self.layers[layer][name].get_value())
-            for name, layout in self._program.layouts[layer].items()
+            for name, layout in self.program.layouts[layer].items()
         }
 
     def _put(self, x: Any) -> Any:
@@ -295,7 +295,7 @@ class Network(nnx.Module):
             return x
         if not isinstance(x, jax.Array):
             return for_device(np.asarray(x))
-        mesh = self._program.mesh
+        mesh = self.program.mesh
         if isinstance(mesh, Mesh) and x.committed and x.devices() != set(mesh.devices.flat):
             return jax.device_put(x, along(mesh, None))
         return x
@@ -313,15 +313,11 @@ def without_weights(
 
 def with_weights(plan: Plan, weights: Weights, seed: int, **options: Any) -> Network:
     """A network that starts from some or all `weights`. Given all, it draws none."""
-    layers = inside(plan).graph.layers
+    layers = plan.dataflow.layers
     lacking = any(name not in weights.get(x.name, {}) for x in layers for name in x.weights)
     network = Network(plan, rngs=nnx.Rngs(seed), _draw=lacking, **options)
     network.set_weights(weights)
     return network
-
-
-def program_of(network: Network) -> Program:
-    return network._program
 
 
 def get_layer(network: Network, layer: str) -> dict[str, np.ndarray]:
@@ -335,8 +331,8 @@ def set_layer(network: Network, layer: str, arrays: Mapping[str, np.ndarray]) ->
 
 def share_cores(network: Network, networks: int) -> None:
     """With others, so that this many compute on the machine at once."""
-    program = network._program
-    network._program = replace(program, backend=program.backend.shared_by(networks))
+    program = network.program
+    network.program = replace(program, backend=program.backend.shared_by(networks))
 
 
 def start_step(network: Network, frozen: tuple[str, ...], feeds: Feeds, mode: Mode) -> None:

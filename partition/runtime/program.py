@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,19 +12,21 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError
 from partition.hardware.machine import REUSED_BYTES
+from partition.ir.operations import Target
+from partition.ir.placement import Placement
+from partition.ir.tables import Recipe, Tables, recipes
 from partition.kernels.choice import KernelBackend
 from partition.kernels.operations import with_huge_pages
 from partition.kernels.tangents import with_tangent
 from partition.kernels.varying import vary_like
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.runtime.buckets import one_for_each_replica, stacked
-from partition.runtime.devices import REPLICA, along
+from partition.runtime.devices import PART, REPLICA, along, from_parts, on_every_device
 from partition.runtime.ends import Ends, Fed
 from partition.runtime.initialise import drawing, initialise, salts
 from partition.runtime.interpreter import ByLayer, Interpreter
 from partition.runtime.narrow import stored_layouts
-from partition.runtime.tables import Recipe, Tables, recipes, sites_of
-from partition.runtime.weights import Rows, WeightLayout
+from partition.runtime.weights import Rows, WeightLayout, by_layer
 
 KEPT_PROGRAMS = 4  # whose compiled code outlives their networks
 _MANY_ALIKE = 3
@@ -43,9 +45,7 @@ class Mode(NamedTuple):
     measuring: tuple[str, ...] = ()  # the layers that use the batch's statistics
     summing: Summing | None = None
     outputs: Literal["sharded", "whole", "padded"] = "sharded"
-    pulled: tuple[
-        str, ...
-    ] = ()  # the layers whose kernels are only the rows that the batch touches
+    pulled: tuple[str, ...] = ()  # the layers that are given only the rows that the batch touches
 
 
 class Compiled(NamedTuple):
@@ -60,7 +60,7 @@ class Compiled(NamedTuple):
 class Program:
     """The static half of a network."""
 
-    plan: Partitioning
+    plan: Plan
     mesh: Mesh | AbstractMesh
     backend: KernelBackend
     stored: str = "float32"  # the type of the kernels. With any other, it is for inference
@@ -73,16 +73,15 @@ class Program:
     @cached_property
     def layouts(self) -> dict[str, dict[str, WeightLayout]]:
         """Of the layers that have weights."""
-        places = self.plan.placements.items()
-        return {name: stored_layouts(p, self.stored) for name, p in places if p.node.weights}
+        return by_layer(self.plan, partial(stored_layouts, dtype=self.stored))
+
+    @property
+    def _target(self) -> Target:
+        return Target(self.backend.costs, self.plan.batch_size)
 
     @cached_property
     def _recipes(self) -> Tables:
-        step, cuda = self.plan.step, self.backend.card is not None
-        covers = {
-            name: sites_of(x.layout.cover) for name, x in step.inputs.items() if x.layout.cover
-        }
-        return covers | {name: recipes(own, cuda) for name, own in step.layers.items()}
+        return recipes(self.plan.step, self._target)
 
     @cached_property
     def _distinct(self) -> dict[Recipe, str]:
@@ -94,7 +93,7 @@ class Program:
     def _table_names(self) -> Tables:
         return jax.tree.map(self._distinct.__getitem__, self._recipes)
 
-    def by_layer(self, tables: Tables) -> Tables:
+    def by_primitive(self, tables: Tables) -> Tables:
         return jax.tree.map(tables.__getitem__, self._table_names)
 
     @property
@@ -103,7 +102,7 @@ class Program:
 
     @property
     def table_specs(self) -> Any:
-        return {name: along(self.mesh, x.axis).spec for x, name in self._distinct.items()}
+        return {name: _spec(self.mesh, x) for x, name in self._distinct.items()}
 
     def shardings(self, weights: Any) -> dict[str, dict[str, NamedSharding]]:
         """For some or all weights, given as any tree `{layer: names}`."""
@@ -127,7 +126,7 @@ class Program:
         }
 
     def make_tables(self, *, traced: bool) -> Tables:
-        make = Recipe.when_run if traced else Recipe.now
+        make = _table_when_run if traced else _table
         return {name: make(recipe, self.mesh) for recipe, name in self._distinct.items()}
 
     def abstract_weights(self) -> Any:
@@ -141,25 +140,32 @@ class Program:
 
     def draw(self, tables: Tables, key: Array) -> ByLayer:
         """The first weights. Layers drawn alike share one program, and the rest another."""
-        places, kinds = self.plan.placements, list[tuple[Any, list[str]]]()
-        for name in self.layouts:
-            kind = drawing(places[name]), self._table_names[name]
+        places, kinds = (
+            by_layer(self.plan, lambda x: {x.node.name: x}),
+            list[tuple[Any, list[str]]](),
+        )
+        salted = by_layer(self.plan, salts)
+        for name, own in places.items():
+            kind = [(drawing(place), self._table_names[k]) for k, place in own.items()]
             if not (alike := next((names for each, names in kinds if each == kind), [])):
                 kinds.append((kind, alike))
             alike.append(name)
         groups = [names for _, names in kinds if len(names) >= _MANY_ALIKE]
         rest = self.layouts.keys() - {name for names in groups for name in names}
-        weights = self.compiled.initialise(tables, key, {k: salts(places[k]) for k in rest})
+        weights = self.compiled.initialise(tables, key, {k: salted[k] for k in rest})
         for names in groups:
             for name in names:
-                drawn = self.compiled.initialise(tables, key, {names[0]: salts(places[name])})
+                drawn = self.compiled.initialise(tables, key, {names[0]: salted[name]})
                 weights[name] = drawn[names[0]]
         return weights
 
     def initialise(self, tables: Tables, key: Array, salts: ByLayer) -> ByLayer:
         def body(tables: Tables, key: Array, salts: ByLayer) -> ByLayer:
-            places, tables = self.plan.placements, self.by_layer(tables)
-            return {k: initialise(places[k], tables[k], key, own) for k, own in salts.items()}
+            def draw(place: Placement) -> dict[str, Array]:
+                return initialise(place, own[place.node.name], key, salts[place.node.scope])
+
+            own = self.by_primitive(tables)
+            return by_layer(self.plan, draw, salts)
 
         specs, result = (self.table_specs, PartitionSpec(), PartitionSpec()), self.specs(salts)
         draw = jax.shard_map(body, mesh=self.mesh, in_specs=specs, out_specs=result)
@@ -167,8 +173,12 @@ class Program:
 
     def view(self, layer: str, whole: bool, weights: dict[str, Array], tables: Tables) -> Any:
         """One layer's weights as users see them: in slabs, unless they must be `whole`."""
-        tables = self.by_layer(tables)[layer]
-        found = {k: self.layouts[layer][k].view(self.mesh, tables, x) for k, x in weights.items()}
+        own = self.by_primitive(tables)
+        tables = by_layer(
+            self.plan, lambda x: dict.fromkeys(x.node.weights, own[x.node.name]), [layer]
+        )
+        layouts = self.layouts[layer]
+        found = {k: layouts[k].view(self.mesh, tables[layer][k], x) for k, x in weights.items()}
         whole = whole and not self.mesh.explicit_axes  # on which they are so already
         return jax.lax.with_sharding_constraint(found, along(self.mesh, None)) if whole else found
 
@@ -187,7 +197,7 @@ class Program:
         step, ends, summing = self.plan.step, self.ends, mode.summing
         batch = ends.batch(len(next(iter(inputs.values()))))
         measuring = mode.measuring if batch.total else ()
-        running = {name: self.plan.graph.running[name] for name in measuring}
+        running = {name: self.plan.dataflow.running[name] for name in measuring}
         if self.stored == "float32":
             weights = self._paged(weights, summing.layers if summing else [*weights])
         else:
@@ -200,19 +210,16 @@ class Program:
             for name, op in step.outputs.items()
         }
 
-        on_cpus = isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "cpu"
-
         def on_device(weights: ByLayer, stacks: ByLayer, tables: Tables, own: Any, key: Any) -> Any:
-            tables = self.by_layer(tables)
+            tables = self.by_primitive(tables)
             own = {
                 k: ends.arrive(step.inputs[k], inputs[k], x, tables.get(k), self.backend)
                 for k, x in own.items()
             }
             weights = self._varying(weights, stacks, tables, own)
             given = weights, tables, batch, key, measuring, summing.layers if summing else ()
-            return Interpreter(self.backend, self.layouts, *given, on_cpus, mode.pulled).run(
-                step, own
-            )
+            interpreter = Interpreter(self.backend, self._target, self.layouts, *given, mode.pulled)
+            return interpreter.run(step, own)
 
         weight_specs = self.specs(weights), stacked(self.specs(stacks))
         outputs, statistics = jax.shard_map(
@@ -228,7 +235,7 @@ class Program:
 
     def _paged(self, weights: ByLayer, trained: Sequence[str]) -> ByLayer:
         """The request goes with the smallest gradient, if a step's memory is mapped afresh."""
-        running = self.plan.graph.running
+        running = self.plan.dataflow.running
         own = [(w.size, n, k) for n in trained for k, w in weights[n].items() if n not in running]
         if not own or self.plan.costs.temporary_bytes <= 2 * REUSED_BYTES:
             return weights
@@ -237,7 +244,7 @@ class Program:
         return weights | {layer: weights[layer] | {name: paged}}
 
     def _stacks(self, weights: ByLayer, summing: Summing) -> ByLayer:
-        running = self.plan.graph.running
+        running = self.plan.dataflow.running
         chosen = {
             layer: {k: w for k, w in weights[layer].items() if k not in running.get(layer, ())}
             for layer in summing.layers
@@ -250,12 +257,33 @@ class Program:
         """Each gradient is summed over the devices here, once and at the weight's own size."""
 
         def varying(layer: str, name: str, w: Array) -> Array:
-            if name in self.plan.graph.running.get(layer, ()):
+            if name in self.plan.dataflow.running.get(layer, ()):
                 return w
             w = stacks[layer][name][0] if name in stacks.get(layer, {}) else w
             return vary_like(w, tables[layer]["sites"], *jax.tree.leaves(inputs))
 
         return {n: {k: varying(n, k, w) for k, w in own.items()} for n, own in weights.items()}
+
+
+def _spec(mesh: Mesh | AbstractMesh, recipe: Recipe) -> PartitionSpec:
+    return along(mesh, None if recipe.shared else PART).spec
+
+
+def _table(recipe: Recipe, mesh: Mesh | AbstractMesh) -> Array:
+    if recipe.shared:
+        return on_every_device(mesh, recipe.make(0))
+    return from_parts(mesh, recipe.shape, recipe.make)
+
+
+def _table_when_run(recipe: Recipe, mesh: Mesh | AbstractMesh) -> Array:
+    """For a network that is being traced: an abstract one then never makes its tables."""
+
+    def body() -> Array:
+        result = jax.ShapeDtypeStruct(recipe.shape, recipe.dtype)
+        device = jax.lax.axis_index(PART) if _spec(mesh, recipe) else jax.numpy.int32(0)
+        return jax.pure_callback(recipe.make, result, device, vmap_method="sequential")
+
+    return jax.shard_map(body, mesh=mesh, in_specs=(), out_specs=_spec(mesh, recipe))()
 
 
 def _no_tangent(stored: str, *_: Any) -> Any:

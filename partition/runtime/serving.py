@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from partition.dsl import Model
-from partition.dsl.graph import with_outputs
+from partition.dsl.models import with_outputs
 from partition.errors import UsageError, check_name
 from partition.formats import PathLike, local_path
 from partition.kernels.protocol import NARROW
-from partition.planning.partitioning import Settings
 from partition.planning.planner import partition
-from partition.plans import Plan
+from partition.planning.settings import Settings
 from partition.runtime.narrow import SCALE, Narrow, Reader, reader
 from partition.runtime.network import Network, without_weights
 from partition.storage import SavedNetwork
@@ -25,21 +24,21 @@ class NarrowNetwork(Network):
     """Its weights are given and taken in float32, as any network's."""
 
     def weights(self, name: str) -> dict[str, jax.Array]:
-        check_name("weights: layers with weights", name, self._program.layouts)
+        check_name("weights: layers with weights", name, self.program.layouts)
         return jax.tree.map(jax.numpy.asarray, self._get_layer(name))
 
     def as_weights(self, state: Mapping[str, Any]) -> Any:
         raise UsageError(
-            f"as_weights: a network that was loaded with dtype={self._program.stored!r} is for "
+            f"as_weights: a network that was loaded with dtype={self.program.stored!r} is for "
             "inference; use get_weights(), or load it with dtype='float32'"
         )
 
     def _narrow(self, layer: str) -> Narrow | None:
-        layout: Any = self._program.layouts[layer].get("kernel")
+        layout: Any = self.program.layouts[layer].get("kernel")
         return layout if isinstance(layout, Narrow) else None
 
     def _set_kernel(self, layout: Narrow, read: Reader) -> None:
-        for name, leaf in layout.scatter(self._program.mesh, read).items():
+        for name, leaf in layout.scatter(self.program.mesh, read).items():
             self.layers[layout.layer][name].set_value(leaf)
 
     def _set_layer(self, layer: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -52,7 +51,7 @@ class NarrowNetwork(Network):
         leaves = {name: variable.get_value() for name, variable in self.layers[layer].items()}
         return {
             name: layout.gather(leaves if isinstance(layout, Narrow) else leaves[name])
-            for name, layout in dict[str, Any](self._program.layouts[layer]).items()
+            for name, layout in dict[str, Any](self.program.layouts[layer]).items()
             if name != SCALE
         }
 
@@ -76,7 +75,7 @@ def load(
     with closing(SavedNetwork(local_path(path), model)) as saved:
         wanted = saved.model if outputs is None else with_outputs(saved.model, outputs)
         settings = Settings.checked(wanted, devices, saved.batch_size, None, "float32")
-        plan = Plan(partition(wanted, settings, None, saved.owners(settings.devices)))
+        plan = partition(wanted, settings, None, saved.owners(settings.devices))
         kind: Any = partial(NarrowNetwork, _stored=dtype) if dtype in NARROW else Network
         network = without_weights(plan, None, kernel, kind)
         for layer in network.layers:

@@ -1,6 +1,7 @@
 """Where a layer's weights lie, and the way between that and the shapes that users see."""
 
 import math
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,16 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from partition.dsl.connectivity import Everything, Window
 from partition.hardware.chips import folded
+from partition.ir.connectivity import Everything, Window
 from partition.ir.parts import Parts
 from partition.ir.placement import Placement, Split
 from partition.ir.slabs import Slabs
+from partition.ir.tables import Tables
+from partition.planning.plans import Plan
 from partition.runtime.devices import PART, along, every_part, from_parts, on_every_device, to_parts
 from partition.runtime.hashed import Hashed
 from partition.runtime.slabs import to_slabs
-from partition.runtime.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -167,19 +169,30 @@ class Rows:
 WeightLayout = Shared | Rows | Hashed
 
 
+def by_layer(
+    plan: Plan, find: Callable[[Placement], dict[str, Any]], layers: Container[str] | None = None
+) -> dict[str, dict[str, Any]]:
+    """Joins what `find` gives for each primitive that holds weights, of some or all `layers`."""
+    found: dict[str, dict[str, Any]] = {}
+    for place in plan.placements.values():
+        if (layers is None or place.node.scope in layers) and place.node.weights:
+            found.setdefault(place.node.scope, {}).update(find(place))
+    return found
+
+
 def layouts(place: Placement) -> dict[str, WeightLayout]:
     return {name: _layout(place, name) for name in place.node.weights}
 
 
 def _layout(place: Placement, name: str) -> WeightLayout:
     node, parts, groups = place.node, place.parts_of(name), place.groups
-    weight, shape = node.wiring.weights[name], node.weights[name]
+    weight, shape = node.params[name], node.weights[name]
     work = "sites" if place.split is Split.OUTPUTS else "work"
     if parts is None:
         return Shared(shape)
     if weight.per == "site":
         return Rows(shape, parts, "sites", weight.shape)
-    if node.wiring.looks_up:
+    if node.source.sparse:
         return Hashed(shape, place.devices)
     if isinstance(node.connectivity, Everything):
         if place.split is Split.OUTPUTS:

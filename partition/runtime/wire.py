@@ -16,7 +16,7 @@ from partition.formats import parse_json
 from partition.hardware.presets import Hardware, in_full
 from partition.ir.parts import Parts
 from partition.ir.placement import Choice, Split
-from partition.planning.partitioning import Settings
+from partition.planning.settings import Settings
 
 
 def _error(kind: type[BaseException]) -> tuple[Any, Any]:

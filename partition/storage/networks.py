@@ -16,13 +16,14 @@ from pathlib import Path
 import numpy as np
 
 from partition.dsl.description import describe, restore
-from partition.dsl.graph import Model, graph_of
-from partition.dsl.nodes import LayerNode, Node
+from partition.dsl.models import Model
 from partition.errors import MissingError, OccupiedError, UsageError
 from partition.formats import NETWORK_FILE, Format, reading, writing
+from partition.ir.dataflow import LayerNode
+from partition.ir.nodes import Node
 from partition.ir.parts import Parts
 from partition.planning.encoding import check_owners
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 
 _FORMAT = Format("network", 2)
 _HEADER = "header.json"
@@ -36,20 +37,20 @@ def _member(layer: int, weight: str) -> str:
 
 
 def write_network(
-    folder: Path, plan: Partitioning, weights: Callable[[str], dict[str, np.ndarray]]
+    folder: Path, plan: Plan, weights: Callable[[str], dict[str, np.ndarray]]
 ) -> None:
     """`weights` gives one layer's weights by its name."""
     if folder.is_file():
         raise OccupiedError(f"{folder} is a file, and a network is saved in a folder; name another")
     header = {"model": describe(plan.model), "batch_size": plan.batch_size}
-    cut = bool(plan.graph.edges) and plan.devices > 1
+    cut = bool(plan.dataflow.edges) and plan.devices > 1
     header |= {"devices": plan.devices} if cut else {}
     with writing(folder / NETWORK_FILE) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_HEADER, json.dumps(_FORMAT.stamp(header)))
-        for index, node in enumerate(plan.graph.layers):
+        for index, node in enumerate(plan.dataflow.layers):
             arrays = weights(node.name) if node.weights else {}
             if cut:
-                owners = plan.placements[node.name].choice.parts.owners
+                owners = plan.choices[node.name].parts.owners
                 arrays = arrays | {_OWNERS: owners.astype(np.min_scalar_type(plan.devices - 1))}
             for name, array in arrays.items():
                 with archive.open(_member(index, name), "w", force_zip64=True) as member:
@@ -77,7 +78,7 @@ class SavedNetwork:
         """By layer, if they were saved for that many devices."""
         found, distinct = {}, dict[bytes, Parts]()
         with reading(self._path, _WHAT):
-            for index, node in enumerate(graph_of(self.model).layers * (devices == self._devices)):
+            for index, node in enumerate(self.model.dataflow.layers * (devices == self._devices)):
                 owners, homes = self._read(index, _OWNERS), Node(node.name, (node.homes,))
                 parts = Parts(check_owners(str(self._path), homes, owners, devices), devices)
                 found[node.name] = distinct.setdefault(parts.digest, parts)
@@ -101,7 +102,7 @@ class SavedNetwork:
                 yield np.frombuffer(member.read(4 * rows * width), np.float32).reshape(rows, width)
 
     def _find(self, layer: str) -> tuple[int, LayerNode]:
-        return next(x for x in enumerate(graph_of(self.model).layers) if x[1].name == layer)
+        return next(x for x in enumerate(self.model.dataflow.layers) if x[1].name == layer)
 
     def _read(self, layer: int, name: str) -> np.ndarray:
         with self._archive.open(_member(layer, name)) as member:

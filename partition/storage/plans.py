@@ -9,31 +9,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from partition.dsl.description import describe, restore
-from partition.dsl.graph import Model, graph_of
-from partition.dsl.nodes import LayerNode
+from partition.dsl.models import Model
 from partition.errors import UsageError
 from partition.formats import Format, reading, writing
 from partition.hardware.presets import in_full
+from partition.ir.dataflow import LayerNode
 from partition.ir.parts import Parts
 from partition.ir.placement import Choice
 from partition.planning.encoding import decode, encode
-from partition.planning.partitioning import Partitioning, Settings
+from partition.planning.plans import Plan
+from partition.planning.settings import Settings
 
 _FORMAT = Format("plan", 2)
 
 
-def write_plan(path: Path, plan: Partitioning) -> None:
+def write_plan(path: Path, plan: Plan) -> None:
     layers, first = {}, dict[Parts, str]()
-    for name, place in plan.placements.items():
-        layers[name] = encode(place.choice, first.get(place.choice.parts))
-        first.setdefault(place.choice.parts, name)
+    for name, choice in plan.choices.items():
+        layers[name] = encode(choice, first.get(choice.parts))
+        first.setdefault(choice.parts, name)
     document = plan.settings.written() | {"model": describe(plan.model), "layers": layers}
     document["hardware"] = in_full(plan.hardware)  # as presets may be measured again
     with writing(path) as file:
         file.write(json.dumps(_FORMAT.stamp(document)).encode() + b"\n")
 
 
-def read_plan(path: Path, model: Model | None) -> Partitioning:
+def read_plan(path: Path, model: Model | None) -> Plan:
     with reading(path, "a saved plan"):
         saved = _FORMAT.parse(path.read_bytes(), path)
         found = restore(saved["model"], model, str(path))
@@ -43,9 +44,9 @@ def read_plan(path: Path, model: Model | None) -> Partitioning:
 
             def decide(node: LayerNode, above: Sequence[Parts | None]) -> Choice:
                 entry, whole = saved["layers"][node.name], not any(above)
-                choice = decode(entry, graph_of(found), node, whole, settings.devices, choices)
+                choice = decode(entry, found.dataflow, node, whole, settings.devices, choices)
                 return choices.setdefault(node.name, choice)
 
-            return Partitioning(found, settings, decide)
+            return Plan(found, settings, decide)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None

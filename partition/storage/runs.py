@@ -25,7 +25,7 @@ from partition.formats import (
     remove_drafts,
     writing,
 )
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.storage.checkpoints import Checkpoint, Checkpoints, check_renaming
 from partition.storage.networks import write_network
 from partition.storage.plans import read_plan, write_plan
@@ -51,7 +51,7 @@ class RunFolder:
     one at that path writes nothing more.
     """
 
-    def __init__(self, path: Path, plan: Partitioning, resume: bool) -> None:
+    def __init__(self, path: Path, plan: Plan, resume: bool) -> None:
         self.path, self._plan, self._resume = path, plan, resume
         self.checkpoints = Checkpoints(path / "checkpoints", self._check_held)
         self._made: list[str] = []

@@ -14,15 +14,15 @@ from partition.hardware.machine import host_memory
 from partition.hardware.presets import Hardware, platform_of
 from partition.planning.cost.memory import memory, untouched_bytes
 from partition.planning.fitting import devices_to_fit
-from partition.planning.partitioning import Partitioning
+from partition.planning.plans import Plan
 from partition.runtime.devices import device_memory
-from partition.runtime.weights import layouts
+from partition.runtime.weights import by_layer, layouts
 from partition.training.optimizer.states import Public
 from partition.training.strategies import Strategy
 
 
 def check_capacity(
-    plan: Partitioning,
+    plan: Plan,
     strategy: Strategy,
     optimizer: optax.GradientTransformation | None,
     frozen: Collection[str],
@@ -44,8 +44,8 @@ def check_capacity(
         # The shards are in the host's memory, and the run's network keeps a copy of the weights.
         slots = in_replica + ((slots + in_shards + 1) / replicas if on_cpu else 1)
 
-    def needed(plan: Partitioning) -> int:
-        step = plan.graph, plan.step, plan.batch_size, plan.hardware
+    def needed(plan: Plan) -> int:
+        step = plan.dataflow, plan.step, plan.batch_size, plan.hardware
         places = () if in_step else plan.placements.values()  # a replica pulls only what it reads
         spared = sum(untouched_bytes(place, plan.batch_size) for place in places) * (1 + in_replica)
         return sum(memory(*step, slots, frozen, in_step, kernel)) - spared
@@ -94,7 +94,7 @@ def _granted_share() -> float | None:
     return float(given) if given else None
 
 
-def _check_copy(plan: Partitioning, slots: float) -> None:
+def _check_copy(plan: Plan, slots: float) -> None:
     """A new copy arrives before the last is let go."""
     if (needed := int(8 * plan.model.num_parameters * (1 + slots))) > host_memory():
         raise UsageError(
@@ -110,14 +110,13 @@ def has_room_for_a_copy(size: int) -> bool:
 
 
 def _state_per_weight(
-    plan: Partitioning, optimizer: optax.GradientTransformation, frozen: Collection[str]
+    plan: Plan, optimizer: optax.GradientTransformation, frozen: Collection[str]
 ) -> float:
     """Of one device's weights. An optimiser that gathers them also has three whole copies."""
-    places = plan.placements
     trained = {
-        name: {k: x for k, x in layouts(place).items() if k not in place.node.wiring.running}
-        for name, place in places.items()
-        if place.node.weights and name not in frozen
+        name: {k: x for k, x in own.items() if k not in plan.dataflow.running.get(name, ())}
+        for name, own in by_layer(plan, layouts).items()
+        if name not in frozen
     }
     leaves = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.whole_shape, np.float32), trained)
 

@@ -13,7 +13,6 @@ from partition.data import Examples, Labels, held_out, open_data
 from partition.data.labels import Kind
 from partition.data.sources import Source
 from partition.dsl import Model
-from partition.dsl.graph import graph_of
 from partition.errors import UsageError
 from partition.training.losses import Loss, labels_for
 from partition.training.metrics import has_classes
@@ -54,12 +53,12 @@ def open_datasets(
     model: Model, data: Any, loss: Loss, labels: Labels | None, wishes: Wishes
 ) -> Datasets:
     """`labels` are those that the loss names."""
-    sources, graph = open_data(data, "data"), graph_of(model)
+    sources, flow = open_data(data, "data"), model.dataflow
     if "train" not in sources:
         name = "the data" if isinstance(data, Mapping) else data
         raise UsageError(f"{name} has only test examples; add x_train and y_train")
     labels = _labels(model, sources["train"], labels, wishes)
-    examples = Examples(sources["train"], graph, "the training data", labels)
+    examples = Examples(sources["train"], flow, "the training data", labels)
     weights = None
     if wishes.class_weight is not None or wishes.ignore_label is not None:
         weights = class_weights(wishes.class_weight, counts := examples.label_counts())
@@ -76,7 +75,7 @@ def open_datasets(
         return weighted(loss, labels, weights, own_counts, len(own))
 
     def validation_of(source: Source) -> Validation:
-        own = Examples(source, graph, "the validation data", labels)
+        own = Examples(source, flow, "the validation data", labels)
         return Validation(own, loss_of(own), wishes.metrics, asked_for)
 
     training_loss, validation, first_id = loss_of(examples), None, examples.first_id
@@ -141,7 +140,7 @@ def _labels(model: Model, source: Source, named: Labels | None, wishes: Wishes) 
             return None
         option = [*for_classes, "the metric 'r2'" if wishes.metrics else "ignore_label"][0]
         labels = labels_for(option, model, "values")
-        y = Examples(source, graph_of(model), "the training data", None)[np.arange(1)].get("y")
+        y = Examples(source, model.dataflow, "the training data", None)[np.arange(1)].get("y")
         numbered = y is not None and y.size != math.prod(labels.shape)
         kind: Kind = "probabilities" if for_classes or numbered else "values"
         labels = replace(labels, kind=kind, as_given=True)
@@ -162,7 +161,7 @@ def _test(
     model: Model, source: Source, labels: Labels | None, metrics: tuple[str, ...]
 ) -> Test | None:
     """A classifier's accuracy is always measured."""
-    examples = Examples(source, graph_of(model), "the test data", labels)
+    examples = Examples(source, model.dataflow, "the test data", labels)
     if labels.kind != "values" if labels else has_classes(model, examples[np.arange(1)]):
         metrics = tuple(dict.fromkeys(["accuracy", *metrics]))
     if metrics:

@@ -20,7 +20,6 @@ from partition.backends.actors import LostError
 from partition.data import Position
 from partition.errors import ClusterError, TrainingError
 from partition.runtime.devices import to_parts
-from partition.runtime.network import program_of
 from partition.runtime.processes import everywhere, highest, is_first, several
 from partition.storage import RUN_FORMAT, RunFolder
 from partition.storage.runs import Line
@@ -252,7 +251,7 @@ class Epochs:
     def _summarise(self, measured: Line) -> None:
         run, last = self.run, self.run.history[-1]
         results = {
-            "kernel": self._course.kernel or program_of(run.network).backend.name,
+            "kernel": self._course.kernel or run.network.program.backend.name,
             "epochs": run.epoch,
             "steps": run.step,
             "loss": last["loss"],

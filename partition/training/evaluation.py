@@ -10,7 +10,6 @@ from partition.data import Batches, Position
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError
 from partition.runtime import Network
-from partition.runtime.network import program_of
 from partition.runtime.processes import everywhere, highest
 from partition.storage.runs import Line
 from partition.training.datasets import Test, Validation, do_without
@@ -60,7 +59,7 @@ class Evaluation:
     def _loss(self, validation: Validation) -> float | None:
         size, total = len(validation.examples), 0.0
         batches = Batches(validation.examples, min(self._job.plan.batch_size, size), None)
-        feeder, leaves = Feeder(program_of(self._network)), self._job.leaves(self._network)
+        feeder, leaves = Feeder(self._network.program), self._job.leaves(self._network)
         for position in batches.ahead(Position()):
             with everywhere():
                 batch = feeder.load(batches, position)

@@ -41,7 +41,7 @@ class Feeder:
         self._slabs += [Slabs(x.node.grid, devices) for x in self._inputs.values()]
         if program.mesh.explicit_axes:  # there a split would show in an array's type
             self._slabs = []
-        self._sparse = bool(program.plan.graph.lookups)
+        self._sparse = bool(program.plan.dataflow.lookups)
         self._pieces: list[tuple[int, dict[str, np.ndarray]]] = []
 
     def load(self, batches: Batches, position: Position) -> Batch:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from partition.data import Batches, Examples, Position
 from partition.dsl.inputs import Weights
 from partition.kernels.choice import kernel_for_cpu
-from partition.plans import Plan, inside
+from partition.planning.plans import Plan
 from partition.runtime import Network
 from partition.runtime.network import with_weights
 from partition.runtime.program import ByLayer
@@ -66,7 +66,7 @@ class Job:
     @property
     def trainable(self) -> tuple[str, ...]:
         """The layers with weights that may change, in the model's order."""
-        layers = inside(self.plan).graph.layers
+        layers = self.plan.dataflow.layers
         return tuple(node.name for node in layers if node.weights and node.name not in self.frozen)
 
     def network(self, mesh: Mesh | None = None) -> Network:
@@ -84,7 +84,7 @@ class Job:
     def batches(self, size: int, shuffle: bool = True) -> Batches:
         # A loss calls the network on whatever it likes, so the network cannot know which rows are
         # padding. Where they would enter a statistic, the last batch is compiled at its own size.
-        measured = inside(self.plan).graph.running.keys() - self.frozen
+        measured = self.plan.dataflow.running.keys() - self.frozen
         return Batches(self.examples, size, self.seed if shuffle else None, pad=not measured)
 
     def leaves(self, network: Network) -> Leaves:

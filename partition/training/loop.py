@@ -12,11 +12,11 @@ import jax
 import optax
 
 from partition.dsl import BatchNorm, Model
-from partition.dsl.graph import graph_of
 from partition.dsl.inputs import check_weights
 from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike, local_path
-from partition.plans import Plan, choose_plan, inside, saved_choices
+from partition.planning.making import choose_plan, saved_choices
+from partition.planning.plans import Plan
 from partition.runtime import Network
 from partition.runtime.devices import keep_to_cpu
 from partition.runtime.processes import everywhere, is_first, on_first, several
@@ -120,16 +120,14 @@ def train(
             "search; plan in float32, or use another strategy"
         )
     frozen = _frozen(plan.model, trainable)
-    start = {} if weights is None else check_weights("weights", inside(plan).graph, weights)
+    start = {} if weights is None else check_weights("weights", plan.dataflow, weights)
     loss, labels = choose_loss(loss, plan.model)
     path = None if out is None else local_path(out).absolute()
     adapters = optimizer and Adapters(optimizer, plan, frozen, not isinstance(strategy, Sync))
     with everywhere():
         best = adapters.best.optimizer if adapters else None
-        check_capacity(
-            inside(plan), strategy, best, frozen, here=backend == "threads", kernel=kernel
-        )
-        folder = RunFolder(path, inside(plan), resume) if path and is_first() else None
+        check_capacity(plan, strategy, best, frozen, here=backend == "threads", kernel=kernel)
+        folder = RunFolder(path, plan, resume) if path and is_first() else None
         examples, loss, validation, test = open_datasets(plan.model, data, loss, labels, wishes)
     job = Job(plan, examples, loss, optimizer, seed, start, frozen, kernel)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
@@ -217,7 +215,7 @@ def _choose_optimizer(optimizer: Any, strategy: Strategy) -> optax.GradientTrans
 
 def _frozen(model: Model, trainable: Any) -> tuple[str, ...]:
     """The layers with weights that `trainable` leaves out."""
-    weighted = [node.name for node in graph_of(model).layers if node.weights]
+    weighted = [node.name for node in model.dataflow.layers if node.weights]
     if not weighted:
         raise UsageError("the model has no weights to train; add a Local or a Dense layer")
     if trainable is None:
@@ -235,7 +233,7 @@ def _frozen(model: Model, trainable: Any) -> tuple[str, ...]:
 
 
 def _warn_of_lagging_statistics(model: Model, steps: int, settled: set[str]) -> None:
-    for node in graph_of(model).layers:
+    for node in model.dataflow.layers:
         fresh = node.name not in settled
         if isinstance(node.layer, BatchNorm) and fresh and node.layer.momentum**steps > 0.05:
             logging.getLogger("partition").warning(

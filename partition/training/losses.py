@@ -11,7 +11,6 @@ from jax import Array
 from partition.data import Labels
 from partition.data.labels import Kind
 from partition.dsl import Model
-from partition.dsl.graph import graph_of
 from partition.errors import UsageError, check_name
 from partition.runtime import Network
 
@@ -74,7 +73,7 @@ def labels_for(place: str, model: Model, kind: Kind) -> Labels:
 
 
 def ends_in_sigmoid(model: Model) -> bool:
-    return getattr(graph_of(model).layers[-1].layer, "activation", None) == "sigmoid"
+    return getattr(model.dataflow.layers[-1].layer, "activation", None) == "sigmoid"
 
 
 def choose_loss(loss: str | Loss, model: Model) -> tuple[Loss, Labels | None]:
@@ -87,7 +86,7 @@ def choose_loss(loss: str | Loss, model: Model) -> tuple[Loss, Labels | None]:
         return loss, labels_for(f"loss.labels = {wanted!r}", model, cast(Kind, wanted))
     check_name("loss", loss, _NAMED)
     function, kind = _NAMED[loss]
-    labels, last = labels_for(f"the loss {loss!r}", model, kind), graph_of(model).layers[-1]
+    labels, last = labels_for(f"the loss {loss!r}", model, kind), model.dataflow.layers[-1]
     if kind == "probabilities" and ends_in_sigmoid(model):
         raise UsageError(
             f"the loss {loss!r} takes logits, but layer {last.name!r} ends in a sigmoid; leave "

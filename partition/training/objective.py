@@ -13,10 +13,9 @@ from jax import Array
 from partition.data import Batch
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError
-from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import along
-from partition.runtime.network import Table, program_of, start_step
+from partition.runtime.network import Table, start_step
 from partition.runtime.program import ByLayer, Mode, Summing
 from partition.training.feeding import unpack
 from partition.training.job import Job, Leaves
@@ -30,7 +29,7 @@ class Objective:
         self._structure = nnx.graphdef(network)
         self.tables = nnx.to_pure_dict(nnx.state(network, Table))  # which `jit` takes apart sooner
         self._summing = Summing(all_reduce, job.trainable) if all_reduce else None
-        self._mesh, step = program_of(network).mesh, inside(job.plan).step
+        self._mesh, step = network.program.mesh, job.plan.step
         slabs = any(x.slabs for x in step.outputs.values())
         self._in_slabs_on_cpus = slabs and jax.default_backend() == "cpu"
 
@@ -95,7 +94,7 @@ def call_loss(job: Job, network: Network, arrays: dict[str, Any]) -> Array:
             "The loss is called as loss(net, batch), with a Network and a dict with the "
             f"keys {names}. It must call the network itself."
             + " A sparse input can only be passed to the network, as it is."
-            * bool(inside(job.plan).graph.lookups)
+            * bool(job.plan.dataflow.lookups)
         )
         raise
 

@@ -7,7 +7,6 @@ import jax
 from partition.data import Batch
 from partition.runtime import Network
 from partition.runtime.devices import along
-from partition.runtime.network import program_of
 from partition.runtime.program import ByLayer
 from partition.training.job import Job, Leaves
 from partition.training.objective import Objective, apply_gradient
@@ -22,7 +21,7 @@ class Step:
     def __init__(self, job: Job, network: Network, all_reduce: str = "native") -> None:
         objective, optimizer = Objective(job, network, all_reduce), job.optimizer
         assert optimizer is not None
-        program, leaves = program_of(network), job.leaves(network)
+        program, leaves = network.program, job.leaves(network)
         self.fixed, real = (leaves.frozen, objective.tables), program.real_rows(leaves.trained)
         trained, running, _ = map(program.shardings, leaves)
         whole = along(program.mesh, None)
@@ -33,14 +32,14 @@ class Step:
 
         def step(weights: ByLayer, state: Any, running: ByLayer, fixed: Any, batch: Batch) -> Any:
             frozen, tables = fixed
-            graph = program.plan.graph
-            ids = {layer: batch.arrays[graph.lookups[layer]].ids for layer in job.pulled}
+            flow = program.plan.dataflow
+            ids = {layer: batch.arrays[flow.lookups[layer]].ids for layer in job.pulled}
             touched = Touched(program.mesh, ids)
             some, own_state, frozen = touched.take((weights, state, frozen))
             loss, gradient, running = objective.gradient(
                 Leaves(some, running, frozen), tables, batch
             )
-            updated = apply_gradient(optimizer, graph.bounds, some, own_state, gradient, real)
+            updated = apply_gradient(optimizer, flow.bounds, some, own_state, gradient, real)
             return loss, *touched.put(updated, (weights, state)), running
 
         # Left to itself, jit would put the optimiser's whole state on one device.

@@ -17,7 +17,6 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from partition.data import Position
 from partition.dsl.inputs import is_sparse
-from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import PART, along
 from partition.runtime.network import Feeds, start_step
@@ -57,7 +56,7 @@ class Touched:
 
 def with_pulled(job: Job) -> Job:
     """Pulls the rows of every layer on a sparse input, unless that would change the result."""
-    if not (lookups := inside(job.plan).graph.lookups):
+    if not (lookups := job.plan.dataflow.lookups):
         return job
     mesh = AbstractMesh((job.plan.devices,), (PART,), (AxisType.Auto,))
     network = nnx.eval_shape(lambda: Network(job.plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="xla"))

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from partition.plans import Plan, inside
-from partition.plans import plan as make_plan
-from partition.runtime.network import get_layer, program_of
+from partition.planning.making import plan as make_plan
+from partition.planning.plans import Plan
+from partition.runtime.network import get_layer
 from partition.training.feeding import Feeder
 from partition.training.objective import Objective
 from partition.verification.probe import probe_job, random_batch
@@ -21,7 +21,7 @@ Arrays = Mapping[str, list[np.ndarray]]
 
 def bytes_to_compare(plan: Plan) -> int:
     """Both networks' gradients, one's weights, and room to turn a layer into its public shape."""
-    costs = inside(plan).costs.memory
+    costs = plan.costs.memory
     activations = costs.activations * EXAMPLES // plan.batch_size
     return 5 * 4 * plan.model.num_parameters + plan.devices * (costs.tables + activations)
 
@@ -38,10 +38,10 @@ def _results(plan: Plan, kernel: str) -> tuple[Arrays, Arrays]:
     """The outputs in inference mode, and the gradients in training mode."""
     job, batch = probe_job(plan, kernel), random_batch(plan, EXAMPLES)
     network = job.network()
-    outputs, names = network.predict(batch.arrays), inside(plan).graph.outputs
+    outputs, names = network.predict(batch.arrays), plan.dataflow.outputs
     outputs = {names: outputs} if isinstance(names, str) else outputs
     objective = Objective(job, network)
-    batch = Feeder(program_of(network)).place(batch, EXAMPLES)
+    batch = Feeder(network.program).place(batch, EXAMPLES)
     _, gradient, _ = jax.jit(objective.gradient)(job.leaves(network), objective.tables, batch)
     nnx.update(network, {"layers": gradient})
     gradients = {

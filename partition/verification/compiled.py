@@ -9,9 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from partition.data import Batch
-from partition.plans import Plan, inside
+from partition.planning.plans import Plan
 from partition.runtime import Network
-from partition.runtime.network import program_of
 from partition.training.feeding import Feeder, abstract
 from partition.training.step import Step
 from partition.training.touched import with_pulled
@@ -33,9 +32,9 @@ def trace_step(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> An
     size, zero = plan.batch_size, np.float32(0)
     arrays = {
         x.name: random_ids(x, size) if x.sparse else np.broadcast_to(zero, (size, *x.shape))
-        for x in inside(plan).graph.inputs
+        for x in plan.dataflow.inputs
     }
-    batch = Feeder(program_of(network)).place(Batch(arrays, size, 0), size, make=abstract)
+    batch = Feeder(network.program).place(Batch(arrays, size, 0), size, make=abstract)
     return step.run.trace(weights, step.start.eval_shape(weights), running, step.fixed, batch)
 
 

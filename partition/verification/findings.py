@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from partition.hardware.presets import platform_of
 from partition.kernels.choice import kernel_for_cpu
 from partition.planning.cost.memory import memory
-from partition.plans import Plan, inside
+from partition.planning.plans import Plan
 from partition.runtime.devices import MOST_CPU_DEVICES, device_memory
 from partition.verification.agreement import bytes_to_compare, differences
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
@@ -53,11 +53,11 @@ def _for_accelerators(plan: Plan, kernel: str) -> Iterator[Check]:
     except jax.errors.JaxRuntimeError as error:  # as for a step that a TPU has no room for
         yield Check("compile", False, f"for {target}: {str(error).splitlines()[0]}")
         return
-    used, room = memory_bytes(compiled), inside(plan).costs.capacity()
+    used, room = memory_bytes(compiled), plan.costs.capacity()
     yield Check("compile", used <= room, f"for {target}, in {decimal(used)} of {decimal(room)}")
     yield _bytes(plan, compiled)
     yield _memory(plan, kernel, compiled, *_ACCELERATOR_MEMORY)
-    unpadded, found = inside(plan).costs.memory.optimizer, trained_bytes(compiled)
+    unpadded, found = plan.costs.memory.optimizer, trained_bytes(compiled)
     tight = found <= max(_MOST_PADDING * unpadded, unpadded + _SLIGHT_PADDING)
     yield Check("weights", tight, f"{decimal(unpadded)} without tiles, {decimal(found)} compiled")
 
@@ -68,7 +68,7 @@ def _bytes(plan: Plan, compiled: Any, note: str = "") -> Check:
 
 
 def _predicted(plan: Plan, kernel: str) -> int:
-    step = inside(plan).graph, inside(plan).step, plan.batch_size, plan.hardware
+    step = plan.dataflow, plan.step, plan.batch_size, plan.hardware
     return sum(memory(*step, kernel=kernel))
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from partition.data import Batch, Examples, open_data
-from partition.dsl.nodes import Node
-from partition.plans import Plan, inside
+from partition.ir.nodes import Node
+from partition.planning.plans import Plan
 from partition.runtime import Network
 from partition.training.job import Job
 from partition.training.optimizer.named import named_optimizer
@@ -17,7 +17,7 @@ from partition.training.optimizer.named import named_optimizer
 
 def probe_job(plan: Plan, kernel: str = "auto") -> Job:
     examples = Examples(
-        open_data(random_batch(plan, 1).arrays, "")["train"], inside(plan).graph, "", None
+        open_data(random_batch(plan, 1).arrays, "")["train"], plan.dataflow, "", None
     )
     return Job(plan, examples, _loss, named_optimizer("adagrad"), seed=0, kernel=kernel)
 
@@ -26,7 +26,7 @@ def random_batch(plan: Plan, size: int) -> Batch:
     rng = np.random.default_rng(0)
     arrays = {
         x.name: random_ids(x, size) if x.sparse else rng.random((size, *x.shape), np.float32)
-        for x in inside(plan).graph.inputs
+        for x in plan.dataflow.inputs
     }
     return Batch(arrays, size, 0)
 

@@ -10,8 +10,8 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from partition.errors import UsageError
-from partition.hardware.presets import platform_of
-from partition.plans import Hardware, Plan
+from partition.hardware.presets import Hardware, platform_of
+from partition.planning.plans import Plan
 from partition.runtime.devices import PART
 
 

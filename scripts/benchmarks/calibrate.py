@@ -16,9 +16,7 @@ from scipy.optimize import nnls
 from timing import seconds
 
 import partition as pt
-from partition.plans import inside
 from partition.runtime.devices import PART, along, device_memory, part_mesh
-from partition.runtime.network import program_of
 from partition.training.feeding import Feeder
 from partition.training.step import Step
 from partition.verification.probe import probe_job, random_batch
@@ -53,7 +51,7 @@ def calibrate(times: np.ndarray) -> pt.Hardware:
         "step_latency": 0,  # which those steps leave out
     }
     ones = pt.Hardware("cpu", flops=1, memory_bandwidth=1, link_latency=1, layer_latency=1, **known)
-    waits = np.array([np.sum([*inside(plan).costs.seconds().values()], 0) for plan in probes(ones)])
+    waits = np.array([np.sum([*plan.costs.seconds().values()], 0) for plan in probes(ones)])
     shares = waits / times[:, None]  # so that errors are relative
     terms = shares[:, [0, 1, 3, 4]]
     factors = nnls(terms / terms.max(0), 1 - shares[:, 2])[0] / terms.max(0)
@@ -78,7 +76,7 @@ def _training_step(plan: pt.Plan) -> Callable[[], None]:
     net = job.network()
     step, (weights, running, _) = Step(job, net), job.leaves(net)
     batch = random_batch(plan, plan.batch_size)
-    batch = Feeder(program_of(net)).place(batch, plan.batch_size)
+    batch = Feeder(net.program).place(batch, plan.batch_size)
     state: list[Any] = [weights, step.start(weights), running]
 
     def run() -> None:

@@ -18,8 +18,6 @@ import pymetis
 from scipy import io, sparse, spatial
 
 import partition as pt
-from partition.dsl.graph import graph_of
-from partition.ir.placement import products
 
 ZOO = "digits fashion distbelief_speech distbelief_image le_autoencoder deepface all_tnn genome"
 
@@ -168,8 +166,8 @@ def in_the_zoo() -> bool:
     worst = 0.0
     for name in ZOO.split():
         model, found = import_module(f"partition.models.{name}").model, []
-        graph = graph_of(model)
-        work = np.array([products(node, graph.sources(node)[0]) for node in graph.layers])
+        graph = model.dataflow
+        work = np.array([node.multiply_adds for node in graph.layers])
         for devices in (8, 64):
             each = [x["imbalance"] for x in pt.plan(model, devices, 32).summary()["layers"]]
             found.append(np.array(each)[work >= 0.05 * work.sum()].max())

@@ -19,7 +19,6 @@ from timing import meets
 
 import partition as pt
 from partition.ir.moves import Exchange
-from partition.plans import inside
 from partition.verification.compiled import compile_step
 
 
@@ -30,9 +29,9 @@ def on_mesh(sites: int = 1_000_000, devices: int = 64, blocks: int = 15, width: 
     memories = [max(plan.summary()["memory_bytes"]) for plan in (one, many)]
     print(f"planned in {time.perf_counter() - start:.0f} s")
     for plan, memory in zip((one, many), memories, strict=True):
-        again = len(inside(plan).step.recomputed)
+        again = len(plan.step.recomputed)
         print(f"on {plan.devices}: {memory / 1e9:.2f} GB each, with {again} layers recomputed")
-    halos = [op for op in inside(many).step if isinstance(op, Exchange) and op.key != "output"]
+    halos = [op for op in many.step if isinstance(op, Exchange) and op.key != "output"]
     sent = sum(transfer.sent for op in halos for transfer in op.transfers(1))
     gathered = 2 * blocks * (devices - 1) * sites * width * 4  # forward and backward
     print(f"halos of {sent / 1e6:.0f} MB a step are {sent / gathered:.3%} of gathering")

@@ -26,7 +26,6 @@ from torch_peer import torch_peers
 import partition as pt
 from partition.benchmark.limits import Work, measure_limits
 from partition.kernels.operations import local_product
-from partition.runtime.network import program_of
 
 
 class Result(NamedTuple):
@@ -41,9 +40,9 @@ class Result(NamedTuple):
 
 def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:
     """The three products alone: on batch-last arrays, and into the last step's results."""
-    layouts = program_of(net).layouts["a"]
+    layouts = net.program.layouts["a"]
     weights = {name: layouts[name].unfold(w.get_value()) for name, w in net.layers["a"].items()}
-    tables, kernel = program_of(net).by_layer(net.tables), program_of(net).backend
+    tables, kernel = net.program.by_primitive(net.tables), net.program.backend
     table = tables["a"]["links"]["0"]["taps"].get_value()
 
     @jax.jit(donate_argnums=0, keep_unused=True)

@@ -23,7 +23,6 @@ from partition.models import connectome, gat, gcn, meshgraphnet
 from timing import Step, in_turns, meets, seconds
 
 import partition as pt
-from partition.dsl.graph import graph_of
 
 TARGETS = {"gcn": 1.5, "gat": 2, "block": 1.2, "fly": 5}
 rng = np.random.default_rng(0)
@@ -35,7 +34,7 @@ def prepared(model: pt.Model, batch: int = 1) -> tuple[pt.Network, Any, Any]:
 
     net, shape = pt.Network(pt.plan(model, 1, batch), rngs=nnx.Rngs(0)), model.output_shape
     dy = {k: normal(x) for k, x in shape.items()} if isinstance(shape, dict) else normal(shape)
-    return net, {x.name: normal(x.shape) for x in graph_of(model).inputs}, dy
+    return net, {x.name: normal(x.shape) for x in model.dataflow.inputs}, dy
 
 
 def our_step(net: pt.Network, x: Any, dy: Any, inputs_too: bool = False) -> Step:

@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 import partition as pt
-from partition.runtime.network import program_of
 
 FAST, SLOW, BATCH, TARGET = 0.02, 0.2, 8, 0.8
 MODEL = pt.sequential((16, 1), pt.Local(4, 3, activation="tanh"), pt.Dense(1))
@@ -35,7 +34,7 @@ def speed(kind: Any, waits: list[float], batches: int) -> float:
         if kind is pt.Sync:  # one program, in which each device is a replica
             y = jax.shard_map(
                 lambda y: delayed(y, jax.lax.axis_index("replica")),
-                mesh=program_of(net).mesh,
+                mesh=net.program.mesh,
                 in_specs=PartitionSpec("replica"),
                 out_specs=PartitionSpec("replica"),
             )(batch["y"])

@@ -12,7 +12,7 @@ from graphs import every_kind
 
 import partition as pt
 from partition.hardware.presets import platform_of
-from partition.plans import changed
+from partition.planning.making import changed
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
 from partition.verification.targets import absent_mesh
 

@@ -10,8 +10,8 @@ from graphs import every_kind, with_splits
 from jax.sharding import AbstractMesh
 
 import partition as pt
-from partition.dsl.nodes import Layer
-from partition.plans import changed
+from partition.dsl.calls import Layer
+from partition.planning.making import changed
 from partition.verification.compiled import trace_step
 
 SHARES = 3

@@ -19,7 +19,6 @@ from jax.sharding import Mesh
 import partition as pt
 from partition.backends.ray.hosts import Seat, start_jax
 from partition.data import Examples, Position, open_data
-from partition.dsl.graph import graph_of
 from partition.runtime.devices import device_grid
 from partition.storage.checkpoints import Checkpoints
 from partition.training.checkpoint import saving
@@ -153,7 +152,7 @@ def uneven():
 
 def shards_called():
     """By a replica of four parts."""
-    examples = Examples(open_data((X, Y), "")["train"], graph_of(MODEL), "", None)
+    examples = Examples(open_data((X, Y), "")["train"], MODEL.dataflow, "", None)
     job, calls = Job(pt.plan(MODEL, 4, 16), examples, cross_entropy, None, 0), []
 
     class Shard:

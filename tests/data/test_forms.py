@@ -16,7 +16,6 @@ from scipy import sparse
 
 import partition as pt
 from partition.data import Batches, Examples, Labels, Position, open_data
-from partition.dsl.graph import graph_of
 
 MODEL = pt.sequential((4, 3, 2), pt.Local(2, 3), pt.Dense(3))
 RNG = np.random.default_rng(0)
@@ -25,7 +24,7 @@ X, Y = RNG.integers(200, size=(40, 4, 3, 2)).astype(np.float32), RNG.integers(3,
 
 def examples(data):
     source = open_data(data, "data")["train"]
-    return Examples(source, graph_of(MODEL), "data", Labels("classes", (3,)))
+    return Examples(source, MODEL.dataflow, "data", Labels("classes", (3,)))
 
 
 def epoch(data):
@@ -86,7 +85,7 @@ def test_every_form_gives_the_clean_batches(form, hold, tmp_path):
 
 def test_an_own_loss_gets_its_arrays_by_their_own_names():
     source = open_data({"x": X, "X": Y, "Y": Y}, "data")["train"]
-    assert list(Examples(source, graph_of(MODEL), "data", None)[np.arange(2)]) == [
+    assert list(Examples(source, MODEL.dataflow, "data", None)[np.arange(2)]) == [
         "x",
         "X",
         "Y",

@@ -12,7 +12,6 @@ from fresh import python
 
 import partition as pt
 from partition.data import Examples, Labels, held_out, libsvm, libsvm_text, open_data
-from partition.dsl.graph import graph_of
 
 X = np.array([[1.5, 0, 2, 0], [0, 0, 0, 0], [0, -1, 0, 3e-2]], np.float32)
 ONE_BASED = "+1 1:1.5 3:2\n-1\n1 2:-1 4:3e-2\n"
@@ -29,7 +28,7 @@ FORMS = {
 def examples(source, width=4, kind="probabilities", sparse=True, outputs=1, ignored=None):
     x = pt.Input((width,), "ids", sparse=sparse)
     labels = kind and Labels(kind, (outputs,), ignored)
-    return Examples(source, graph_of(pt.Model(x, pt.Dense(outputs)(x))), "data", labels)
+    return Examples(source, pt.Model(x, pt.Dense(outputs)(x)).dataflow, "data", labels)
 
 
 def opened(folder, text, first_id=None, **options):
@@ -101,7 +100,7 @@ def test_an_open_first_id_is_refused_where_a_result_depends_on_it(tmp_path):
     def read(text, *layers, trained=False):
         (path := tmp_path / "set.svm").write_text(text)
         source = held_out(path, "", None, "test")[1] if trained else open_data(path, "")["train"]
-        graph = graph_of(pt.sequential((4, 1), *layers, pt.Dense(1)))
+        graph = pt.sequential((4, 1), *layers, pt.Dense(1)).dataflow
         return everything(Examples(source, graph, "data", None))["x"].ravel().tolist()
 
     assert read("1 2:7", pt.Rescale(2), pt.Flatten()) == [0, 7, 0, 0]

@@ -5,7 +5,6 @@ import pytest
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
 
 GRAPH = sparse.csr_array(np.triu(np.ones((4, 4)), 1) + np.eye(4, k=-2))  # of 8 connections
 X, E, V = pt.Input((4, 3)), pt.Input((8, 2), "e"), pt.Input((4, 3), "v")
@@ -66,7 +65,7 @@ def test_errors(message):
 
 def test_a_cells_weights_keep_their_names_and_count_once():
     model = pt.Model(X, pt.Linear(3, tied_to="mix")(SCAN(x=X)["v"]))
-    assert {node.name for node in graph_of(model).layers if node.weights} == {"mix"}
+    assert {node.name for node in model.dataflow.layers if node.weights} == {"mix"}
     assert model.num_parameters == 12
 
 

@@ -13,7 +13,6 @@ import pytest
 from cases import assert_close, network
 
 import partition as pt
-from partition.dsl.graph import graph_of
 
 FOLDER = Path(__file__).parent / "keras"
 with np.load(FOLDER / "expected.npz") as archive:
@@ -27,7 +26,7 @@ def arrays(name, kind):
 
 
 def predict(model, weights, inputs, devices=3):
-    names = [node.name for node in graph_of(model).inputs]
+    names = [node.name for node in model.dataflow.inputs]
     y = network(pt.plan(model, devices, 2), weights).predict(dict(zip(names, inputs, strict=True)))
     return [y[name] for name in model.output_shape] if isinstance(y, dict) else [y]
 

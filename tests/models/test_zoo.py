@@ -11,7 +11,6 @@ from partition.models import all_tnn
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
 from partition.training.optimizer.named import named_optimizer
 
 SMALL = {
@@ -59,7 +58,7 @@ def test_roughness_compares_neighbours_on_the_sheet():
 @pytest.mark.parametrize("name", tiered(SMALL, ["distbelief_speech", "distbelief_image", "genome"]))
 def test_a_small_build_learns_on_several_devices(name):
     model, usual = zoo(name).build(**SMALL[name]), zoo(name).training
-    rng, shape = np.random.default_rng(0), graph_of(model).inputs[0].shape
+    rng, shape = np.random.default_rng(0), model.dataflow.inputs[0].shape
     y = np.arange(32) % (2 if name == "genome" else 4)
     top = 256 if len(shape) == 3 else 2
     x = rng.integers(top, size=(4, *shape), dtype=np.uint8)[y]

@@ -8,7 +8,6 @@ from partition.models import all_tnn
 
 import partition as pt
 from partition.ir.messages import MOST_PADDED
-from partition.plans import inside
 
 
 def two_layers(grid, window, **options):
@@ -52,15 +51,11 @@ def test_the_halo_is_no_worse_than_that_of_the_best_plain_tiles(grid, window, ti
 def test_each_halo_site_travels_once_to_each_reader_in_lean_rounds(seed, devices):
     rng = np.random.default_rng(seed)
     plan = random_plan(rng, *random_chain(rng), devices, 1)
-    for compute in inside(plan).step.computes.values():
-        place = compute.place
-        if compute.links[0].source_parts is None or isinstance(
-            place.node.layer, pt.Dense | pt.Rescale
-        ):
+    for compute in plan.step.computes.values():
+        place, layer = compute.place, plan.dataflow.nodes[compute.node.scope].layer
+        if compute.links[0].source_parts is None or isinstance(layer, pt.Dense | pt.Rescale):
             continue
-        taps = reference.windows_of(place.node.layer, place.source.grid).reshape(
-            place.node.sites, -1
-        )
+        taps = reference.windows_of(layer, place.source.grid).reshape(place.node.sites, -1)
         above = compute.links[0].source_parts.owners
         needed = {
             (above[site], reader, site)

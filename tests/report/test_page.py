@@ -10,7 +10,6 @@ from scipy import sparse
 from selenium.webdriver import Keys
 
 import partition as pt
-from partition.plans import inside
 from partition.report import plan_page
 
 pytestmark = pytest.mark.browser
@@ -26,7 +25,7 @@ def show(browser, tmp_path):
     pages = []
 
     def show(plan, name="", **options):
-        pages.append(Page(browser, tmp_path, plan_page(inside(plan), name), **options))
+        pages.append(Page(browser, tmp_path, plan_page(plan, name), **options))
         return pages[-1]
 
     yield show
@@ -186,7 +185,7 @@ def test_on_a_phone_tables_keep_their_first_column(show, face):
 
 
 def test_in_the_dark_the_page_is_dark_and_a_halo_white(dark_browser, tmp_path):
-    page = Page(dark_browser, tmp_path, plan_page(inside(pt.plan(SQUARE, 4, 1))))
+    page = Page(dark_browser, tmp_path, plan_page(pt.plan(SQUARE, 4, 1)))
     page.one("#device").send_keys("0")
     paper = page.one("body").value_of_css_property("background-color")
     assert int(re.search(r"\d+", paper)[0]) < 40

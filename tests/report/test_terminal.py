@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import partition as pt
-from partition.plans import inside
 from partition.report import plan_view, show, traffic
 from partition.report.page import plan_page
 from partition.report.panels import panels
@@ -27,7 +26,7 @@ def test_the_table_has_a_row_for_each_layer_and_keeps_names_as_text(capsys):
     assert second.startswith("b 1000×1 outputs 7,000 - sums 8 bytes 1.00")
     assert f"{first} {second}".count("slowest") == 1
     assert f"Owners of '{name}' (a line, in rows):" in lines
-    show(plan_view(inside(plan)))
+    show(plan_view(plan))
     assert capsys.readouterr().out == f"{plan}\n"
 
 
@@ -39,7 +38,7 @@ def test_the_map_shows_the_owners_and_a_terminal_gets_a_colour_for_each(capsys, 
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm-256color")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    show(plan_view(inside(plan)))
+    show(plan_view(plan))
     cells = re.findall(r"48;5;(\d+)m(\w) ", capsys.readouterr().out)
     assert len(cells) == 6
     assert len({*cells}) == len({colour for colour, _ in cells}) == 4
@@ -47,7 +46,7 @@ def test_the_map_shows_the_owners_and_a_terminal_gets_a_colour_for_each(capsys, 
 
 def test_the_verdict_comes_first_and_the_table_marks_what_it_advises(capsys):
     model = pt.sequential((8, 1), pt.Local(1, 3), pt.Local(1, 3))
-    show(plan_view(inside(pt.plan(model, 4, 1, hardware="h100,link_latency=1")), "m.py", True))
+    show(plan_view(pt.plan(model, 4, 1, hardware="h100,link_latency=1"), "m.py", True))
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("m.py: 64 parameters")
     assert re.fullmatch(r"Advice +Use only 1 device .*: 4 would be 99% slower.", lines[4])
@@ -56,7 +55,7 @@ def test_the_verdict_comes_first_and_the_table_marks_what_it_advises(capsys):
 
 @pytest.mark.parametrize("name", ["deepface", "le_autoencoder", "gat", "connectome"])
 def test_halos_and_other_traffic_add_up_and_agree_with_the_maps(name):
-    plan = inside(pt.plan(import_module(f"partition.models.{name}").model, 6, 8, hardware="h100"))
+    plan = pt.plan(import_module(f"partition.models.{name}").model, 6, 8, hardware="h100")
     moved = traffic.by_layer(plan)
     every = [x for own in moved.values() for x in own.halo + own.other]
     assert traffic.needed(every) == plan.summary()["needed_bytes"]
@@ -81,6 +80,6 @@ def test_a_network_on_a_graph_and_in_time_is_drawn():
     from partition.models import connectome, meshgraphnet
 
     assert "outputs, 20 steps" in str(pt.plan(connectome.model, 4, 1))
-    page = plan_page(inside(pt.plan(meshgraphnet.model, 4, 1)))
+    page = plan_page(pt.plan(meshgraphnet.model, 4, 1))
     assert 2 <= page.count("<figcaption>") <= 6
     assert "(a graph)" in page

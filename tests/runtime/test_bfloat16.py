@@ -11,7 +11,7 @@ from graphs import random_graph, some_kinds
 from moved import moved_bytes
 
 import partition as pt
-from partition.plans import changed
+from partition.planning.making import changed
 from partition.training.server import shards
 from partition.verification import checks
 

@@ -20,7 +20,6 @@ from cases import (
 from flax import nnx
 
 import partition as pt
-from partition.plans import inside
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -44,7 +43,7 @@ def test_a_long_input_that_is_read_where_it_lies(devices, dtype, kernel):
     rng = np.random.default_rng(devices)
     layers = [pt.Local(3, 7, strides=5, activation="tanh", name="a"), pt.Dense(2, name="d")]
     plan = random_plan(rng, (11_001, 3), layers, devices, batch=5, pinned=devices == 3)
-    assert inside(plan).step.computes["a"].links[0].in_place
+    assert plan.step.computes["a"].links[0].batch_first
     weights, x = random_weights(rng, plan.model), rng.integers(3, size=(5, 11_001, 3)).astype(dtype)
     y, backward = reference.chain(layers, weights, x.astype(np.float32))
     dy = rng.standard_normal(y.shape, np.float32)

@@ -15,8 +15,6 @@ from partition.models import le_autoencoder
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
-from partition.plans import inside
 from partition.runtime import ends
 from partition.verification.compiled import compile_step
 
@@ -46,7 +44,7 @@ def test_a_device_is_given_only_the_sites_that_it_reads(number, large, monkeypat
         monkeypatch.setattr(ends, "MOST_COPIED", 0)
     rng, model, batch = np.random.default_rng(number), MODELS[number], 3 + large
     plan, weights = pt.plan(model, 4, batch), random_weights(rng, model)
-    (given,) = inside(plan).step.inputs.values()
+    (given,) = plan.step.inputs.values()
     assert given.rows < 0.6 * given.node.sites
     x = rng.standard_normal((batch, *given.node.shape), np.float32)
     dy = rng.standard_normal((batch, *model.output_shape), np.float32)
@@ -116,7 +114,7 @@ def test_memory_and_traffic_of_a_dense_prediction_shrink_with_the_devices():
 @pytest.mark.slow
 def test_no_input_or_output_of_the_autoencoder_is_ever_whole():
     model = le_autoencoder.model
-    graph = graph_of(model)
+    graph = model.dataflow
     names = [*(x.name for x in graph.inputs), *graph.output_names]
     wholes = {math.prod(graph.nodes[name].shape) for name in names}
 

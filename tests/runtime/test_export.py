@@ -19,7 +19,6 @@ from scipy import sparse
 
 import partition as pt
 from partition.dsl.arguments import ACTIVATIONS
-from partition.dsl.graph import graph_of
 from partition.runtime.exporting import exporter
 
 RING = sparse.diags_array([1.0, -2.0], offsets=[-1, 2], shape=(12, 12))
@@ -56,7 +55,7 @@ pickle.dump(found, sys.stdout.buffer)
 def examples(model, batch):
     rng = np.random.default_rng(batch)
     return {
-        x.name: rng.standard_normal((batch, *x.shape), np.float32) for x in graph_of(model).inputs
+        x.name: rng.standard_normal((batch, *x.shape), np.float32) for x in model.dataflow.inputs
     }
 
 
@@ -112,7 +111,10 @@ def test_activations_and_functions_in_onnx(tmp_path):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (pt.Custom(2, 3, lambda _, x, mask: x.max(0), name="own"), "it is a Custom"),
+        (
+            pt.Custom(2, 3, lambda _, x, mask: x.max(0), name="own"),
+            "it calls a function of your own on each",
+        ),
         (pt.Map(jnp.sort, name="own"), "its function uses JAX's operation 'sort'"),
     ],
 )

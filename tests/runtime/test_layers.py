@@ -7,7 +7,6 @@ from cases import KERNELS, assert_close, network, output_and_gradients, pick, ra
 from graphs import random_graph, some_kinds
 
 import partition as pt
-from partition.dsl.layers import Reshape
 
 
 @pytest.mark.parametrize("devices", tiered(range(1, 9), [1, 3], [8]))
@@ -37,8 +36,10 @@ def test_an_activation_from_numpy_is_explained():
 @pytest.mark.parametrize("pinned", [False, True])
 def test_reshaping_parts_moves_values_and_gradients_as_numpy_does(shapes, pinned):
     rng = np.random.default_rng(0)
-    layers = [Reshape(shape, name=f"r{i}") for i, shape in enumerate(shapes)]
-    model = pt.sequential(24, Reshape((8, 3)), pt.Local(3, 1, use_bias=False, name="same"), *layers)
+    layers = [pt.Reshape(shape, name=f"r{i}") for i, shape in enumerate(shapes)]
+    model = pt.sequential(
+        24, pt.Reshape((8, 3)), pt.Local(3, 1, use_bias=False, name="same"), *layers
+    )
     owners = {x.name: rng.integers(3, size=x.shape[:-1] or x.shape) for x in layers if pinned}
     x, dy = rng.standard_normal((2, 5, 24), np.float32)
     identity = {"same": {"kernel": np.broadcast_to(np.eye(3), (8, 1, 3, 3))}}

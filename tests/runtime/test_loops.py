@@ -10,7 +10,6 @@ from partition.models import connectome, meshgraphnet
 from scipy import sparse
 
 import partition as pt
-from partition.plans import inside
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trace_step
 
 
@@ -82,7 +81,7 @@ def test_a_sequence_of_vectors():
 def tight(model, devices, share):
     """A plan with that share of the memory that it would like, and the plan that has enough."""
     roomy = pt.plan(model, devices, 1, hardware="cpu")
-    share *= max(roomy.summary()["memory_bytes"]) / inside(roomy).costs.capacity()
+    share *= max(roomy.summary()["memory_bytes"]) / roomy.costs.capacity()
     hardware = pt.Hardware("cpu", memory=share * roomy.hardware.memory)
     return pt.plan(model, devices, 1, hardware=hardware), roomy
 
@@ -91,7 +90,7 @@ def tight(model, devices, share):
 def test_recomputing_changes_no_result_and_sends_no_more():
     rng, model = np.random.default_rng(0), meshgraphnet.build(ring(3000), blocks=6, width=4)
     plans = tight(model, 2, 0.7)
-    assert [bool(inside(plan).step.recomputed) for plan in plans] == [True, False]
+    assert [bool(plan.step.recomputed) for plan in plans] == [True, False]
     assert "recomputes" in str(plans[0])
     weights, (x, dy) = random_weights(rng, model), rng.standard_normal((2, 1, 3000, 1), np.float32)
     assert_close(*(output_and_gradients(network(plan, weights), x, dy) for plan in plans))

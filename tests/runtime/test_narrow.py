@@ -15,7 +15,6 @@ from graphs import random_graph, with_random_splits
 from scipy import sparse
 
 import partition as pt
-from partition.dsl.graph import graph_of
 from partition.runtime import narrow
 from partition.runtime.network import without_weights
 from partition.runtime.serving import NarrowNetwork
@@ -37,8 +36,10 @@ def rounded(model, weights, dtype):
         return np.concatenate([np.rint(own / s) * s for own, s in pairs]).reshape(w.shape)
 
     found = {layer: dict(own) for layer, own in weights.items()}
-    for node in graph_of(model).layers:
-        shared = isinstance(node.layer, pt.Conv | pt.Custom) or node.wiring.linear
+    for node in model.dataflow.layers:
+        shared = isinstance(node.layer, pt.Conv | pt.Custom) or (
+            node.kind == "linear" and not node.is_vector
+        )
         if "kernel" in node.weights and not shared:
             found[node.name]["kernel"] = kernel(node, weights[node.name]["kernel"])
     return found

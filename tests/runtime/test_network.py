@@ -17,8 +17,7 @@ from fresh import python
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 import partition as pt
-from partition.runtime import tables
-from partition.runtime.network import program_of
+from partition.ir import tables
 from partition.runtime.program import KEPT_PROGRAMS
 
 LAYERS = [
@@ -207,10 +206,10 @@ def test_too_few_devices_and_wrong_meshes():
 
 def test_equal_programs_share_their_code_and_old_ones_let_go_of_it():
     def code(batch_size):
-        return network(pt.plan(MODEL, 2, batch_size), WEIGHTS)._program.compiled.run
+        return network(pt.plan(MODEL, 2, batch_size), WEIGHTS).program.compiled.run
 
     kept = network(PLAN, WEIGHTS)
-    assert program_of(kept).compiled.run is code(PLAN.batch_size)
+    assert kept.program.compiled.run is code(PLAN.batch_size)
     used = network(pt.plan(MODEL, 2, 99), WEIGHTS)
     used(X)
     old = weakref.ref(used.plan)

@@ -12,7 +12,7 @@ from moved import moved_bytes
 
 import partition as pt
 from partition.ir import links
-from partition.plans import inside
+from partition.ir.connectivity import Everything
 
 PREFERRED = [["features", "inputs"], ["connections", "inputs"], ["batch"]]
 
@@ -91,7 +91,7 @@ def test_a_value_with_too_many_readers_is_gathered(seed, monkeypatch):
     kinds = ["local", "sparse", "add", "custom_graph", "tied", "contrast", "concat_vectors"]
     graph = RandomGraph(rng, ["local", *rng.permutation(kinds)[:4]])
     plan = graph.plan(seed + 3, 2, pinned=0.8)
-    computes = inside(plan).step.computes.values()
-    selective = [op for op in computes if not isinstance(op.place.node.layer, pt.Dense)]
+    computes = plan.step.computes.values()
+    selective = [op for op in computes if op.node.connectivity != Everything()]
     assert any(link.route == "gather" for op in selective for link in op.all_links)
     check_against_float64(rng, graph, plan, KERNELS[seed % len(KERNELS)])

@@ -9,7 +9,7 @@ import pytest
 
 import partition as pt
 from partition.errors import MissingError
-from partition.plans import choose_plan, saved_choices
+from partition.planning.making import choose_plan, saved_choices
 from partition.runtime.wire import decode, encode
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import partition as pt
-from partition.plans import inside
 from partition.storage import RunFolder, read_run
 
 MODEL, DATA = pt.sequential(2, pt.Dense(2)), (np.eye(2), np.arange(2))
@@ -37,7 +36,7 @@ def test_a_run_whose_folder_was_deleted_leaves_its_successor_alone(tmp_path, epo
 
     def on_epoch(run):
         shutil.rmtree(folder)
-        taken.append(RunFolder(folder, inside(pt.plan(MODEL, 1, 1)), False).__enter__())
+        taken.append(RunFolder(folder, pt.plan(MODEL, 1, 1), False).__enter__())
         taken[0].begin([])
         taken.append(contents(folder))
 

@@ -1,4 +1,4 @@
-"""Plans and a network of format version 2, which every release must open. They are never made again.
+"""Plans and a network of format version 2, which every release must open. They are never remade.
 
 Each plan has random owners, and the split of its name wherever a layer allows that. `network` has
 the first weights of seed 0, and `expected.npz` what the release that wrote them predicted.

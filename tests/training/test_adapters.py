@@ -13,8 +13,6 @@ from cases import assert_close, network, random_weights, tiered
 from graphs import RandomGraph
 
 import partition as pt
-from partition.dsl.graph import graph_of
-from partition.runtime.network import program_of
 from partition.training.optimizer.adapters import Adapters
 
 MODEL = pt.sequential((7, 2), pt.Local(2, 3, activation="tanh", name="a"), pt.Dense(3, name="b"))
@@ -52,7 +50,7 @@ def train(optimizer, devices=3, epochs=3, **options):
 
 @cache
 def by_optax(optimizer, steps=3):
-    layers = [node.layer for node in graph_of(MODEL).layers]
+    layers = [node.layer for node in MODEL.dataflow.layers]
     weights, state, update = WEIGHTS, optimizer.init(WEIGHTS), jax.jit(optimizer.update)
     for _ in range(steps):
         y, backward = reference.chain(layers, weights, X)
@@ -113,7 +111,7 @@ def test_every_layout_leads_to_the_public_weights_and_back(seed):
     model = RandomGraph(rng, ["local", "conv", "sparse", "dense", "dense"]).model
     weights = random_weights(rng, model)
     net = network(pt.plan(model, 7, 2), weights)
-    layouts = program_of(net).layouts
+    layouts = net.program.layouts
     leaves = {k: {n: np.asarray(v[...]) for n, v in own.items()} for k, own in net.layers.items()}
     assert_close(jax.tree.map(lambda x, w: x.to_public(w), layouts, leaves), weights, 0)
     assert_close(

@@ -12,7 +12,6 @@ from scipy import optimize, special
 
 import partition as pt
 from partition.data import Examples, open_data
-from partition.dsl.graph import graph_of
 from partition.training.job import Job
 from partition.training.losses import cross_entropy
 from partition.training.server import Threads
@@ -83,7 +82,7 @@ class Troubled:
 @pytest.mark.parametrize(("portion", "devices"), [(1, 1), (10, 2), (50, 3)])
 def test_the_gradient_is_that_of_all_examples_with_copies_and_failures(portion, devices):
     data, plan = Troubled(), pt.plan(MODEL, devices, portion)
-    examples = Examples(open_data(data, "data")["train"], graph_of(MODEL), "data", None)
+    examples = Examples(open_data(data, "data")["train"], MODEL.dataflow, "data", None)
     start = network(plan).get_weights()
     moved, loss = reference.descend(LAYERS, start, [(X, Y)], 1.0)
     with closing(Threads(4, devices)) as threads:

@@ -10,8 +10,6 @@ import reference
 from cases import assert_close, network
 
 import partition as pt
-from partition.dsl.graph import graph_of
-from partition.runtime.network import program_of
 
 LAYERS = [
     pt.Local(3, 3, activation="tanh", name="a"),
@@ -304,7 +302,7 @@ def test_shards_are_even_with_shared_weights_too():
     convs = [pt.Conv(n, 3) for n in (16, 16, 16, 16, 16)]
     net = network(pt.plan(pt.sequential((4, 4, 16), *convs, pt.Local(1, 1)), 5, 1))
     leaves = {k: {n: v.get_value() for n, v in own.items()} for k, own in net.layers.items()}
-    shards = Division(program_of(net)).divide(leaves)
+    shards = Division(net.program).divide(leaves)
     assert len({sum(x.size for x in jax.tree.leaves(shard)) for shard in shards}) == 1
 
 
@@ -313,7 +311,7 @@ def test_sync_keeps_the_optimisers_state_in_parts():
     from partition.training.job import Job
     from partition.training.losses import cross_entropy
 
-    examples = Examples(open_data((X, Y), "data")["train"], graph_of(MODEL), "data", None)
+    examples = Examples(open_data((X, Y), "data")["train"], MODEL.dataflow, "data", None)
     trainer = pt.Sync(2)._start(
         Job(pt.plan(MODEL, 3, 4), examples, cross_entropy, optax.adam(1), 0), None
     )

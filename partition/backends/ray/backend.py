@@ -20,7 +20,7 @@ from partition.backends.ray.placement import Demand, divide
 from partition.backends.ray.processes import Processes
 from partition.backends.ray.serialization import Shared
 from partition.errors import ClusterError
-from partition.plans import Plan
+from partition.planning.plans import Plan
 from partition.runtime.devices import cpu_mesh, own_cpu_devices, part_mesh
 
 _WATCH_SECONDS = 0.5

@@ -6,10 +6,15 @@ from typing import Any
 
 from partition.dsl import arguments, edges
 from partition.dsl.arguments import Paddings, Sizes
-from partition.dsl.connectivity import Edges, Window
-from partition.dsl.nodes import Layer, Node, Wiring
+from partition.dsl.calls import Layer
 from partition.dsl.weights import Weight
 from partition.errors import UsageError, whole_number
+from partition.ir.connectivity import Edges, Window
+from partition.ir.nodes import Node, Param
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    ReduceWith,
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Custom(Layer):
                 "out, or give a window's shape as the connectivity"
             )
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         reads: Edges | Window = self.connectivity
         if isinstance(reads, Edges):
             edges.check_fit(reads, x.shape, x.sites)
@@ -61,7 +66,8 @@ class Custom(Layer):
             reads = arguments.window(
                 x.shape, self.connectivity, self.strides, self.kernel_dilation, self.padding
             )
-        return Wiring((*reads.grid, self.features), (reads,), dict(self.weights), sitewise=True)
+        params = {name: Param(x.shape, x.per, x.init) for name, x in self.weights}
+        return ReduceWith(self.function, x, reads, self.features, params)
 
 
 def _connectivity(place: str, value: Any) -> Sizes | Edges:

@@ -1,22 +1,23 @@
 """Layers that change each value by itself."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Nonlinearity
-from partition.dsl.connectivity import SameSite
-from partition.dsl.nodes import Layer, Node, Wiring
+from partition.dsl.calls import Layer
 from partition.errors import UsageError
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    Activate,
+    Rows,
+)
+from partition.primitives.deferred import jnp
 
 
 @dataclass(frozen=True)
-class _Elementwise(Layer):
-    def _wire(self, x: Node) -> Wiring:
-        return Wiring(x.shape, (SameSite(),))
-
-
-@dataclass(frozen=True)
-class Rescale(_Elementwise):
+class Rescale(Layer):
     """`x * scale + offset`. Integer input is converted by value, so this is where to scale it."""
 
     scale: float
@@ -25,9 +26,12 @@ class Rescale(_Elementwise):
     def __post_init__(self) -> None:
         self._check(scale=arguments.number, offset=arguments.number)
 
+    def _expand(self, x: Node) -> Primitive:
+        return Rows(lambda x: x * self.scale + self.offset, x, finite=True)
+
 
 @dataclass(frozen=True)
-class Activation(_Elementwise):
+class Activation(Layer):
     """An elementwise function, or the name of one in `jax.nn`."""
 
     activation: Nonlinearity
@@ -37,9 +41,12 @@ class Activation(_Elementwise):
         if self.activation is None:
             raise UsageError(f"{self._place}: activation is None; give a name, such as 'relu'")
 
+    def _expand(self, x: Node) -> Primitive:
+        return Activate(x, self.activation)
+
 
 @dataclass(frozen=True)
-class Dropout(_Elementwise):
+class Dropout(Layer):
     """In training mode, zeroes each value with probability `rate`, and scales the others up.
 
     The mask depends on the network's "dropout" key and on each value's place, and not on the plan.
@@ -50,5 +57,10 @@ class Dropout(_Elementwise):
     def __post_init__(self) -> None:
         self._check(rate=arguments.fraction)
 
-    def _wire(self, x: Node) -> Wiring:
-        return Wiring(x.shape, (SameSite(),), random=True)
+    def _expand(self, x: Node) -> Primitive:
+        def drop(x: Any, bits: Any) -> Any:
+            if bits is None:
+                return x
+            return jnp.where(bits >= jnp.uint32(self.rate * 2**32), x / (1 - self.rate), 0)
+
+        return Rows(drop, x, finite=True, random=True)

@@ -4,16 +4,19 @@
 `(connections, features)`, in order of row and then column.
 """
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from partition.dsl import edges
-from partition.dsl.connectivity import Edges, Incoming, IndexSet, SameSite
-from partition.dsl.nodes import Layer, Node, Wiring
+from partition.dsl.calls import Layer
 from partition.errors import UsageError, check_name
+from partition.ir.connectivity import Edges
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+from partition.primitives import GatherEnds, Propagation, ReduceConnections, Softmax
 
 
-def _incoming(graph: Edges, x: Node, what: str = "input") -> Incoming:
+def _on_connections(graph: Edges, x: Node, what: str = "input") -> Node:
     if x.sites != (count := len(graph.columns)):
         fix = "give it a row for each nonzero of the matrix"
         if x.sites in (graph.inputs, graph.grid[0]):
@@ -22,7 +25,7 @@ def _incoming(graph: Edges, x: Node, what: str = "input") -> Incoming:
             f"its {what} {x.name!r} has shape {x.shape}, but a value on the connections of its "
             f"matrix has the shape ({count}, features); {fix}"
         )
-    return Incoming(graph)
+    return x
 
 
 @dataclass(frozen=True)
@@ -40,19 +43,15 @@ class Propagate(Layer):
     def __post_init__(self) -> None:
         self._check(matrix=edges.with_values)
 
-    def _wire(self, x: Node, w: Node | None = None) -> Wiring:
+    def _expand(self, x: Node, w: Node | None = None) -> Primitive:
         graph, values = self.matrix.edges, self.matrix.values
         edges.check_fit(graph, x.shape, x.sites, "matrix")
-        wiring = Wiring((*graph.grid, x.features), (graph,), graph=graph, halo_apart=True)
-        if w is None:
-            return replace(wiring, data=values, keeps="nothing")
-        reads = graph, _incoming(graph, w, "second input")
-        if x.features % w.features:
+        if w and x.features % _on_connections(graph, w, "second input").features:
             raise UsageError(
                 f"{w.name!r} has {w.features} features, which do not divide the {x.features} of "
                 f"{x.name!r}; give it one, or one for each equal group of those"
             )
-        return replace(wiring, reads=reads)
+        return Propagation(graph, x, w or values)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Gather(Layer):
         self._check(matrix=edges.from_matrix)
         check_name(f"{self._place}: end", self.end, ("source", "target"))
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         graph: Edges = self.matrix
         if not len(graph.columns):
             raise UsageError("its matrix has no connections; give it at least one nonzero")
@@ -78,14 +77,7 @@ class Gather(Layer):
                 f"its matrix has {graph.grid[0]} targets (rows), but its input {x.shape} has "
                 f"{x.sites} sites; give it a value on the targets, or use end='source'"
             )
-        return Wiring(
-            (len(graph.columns), x.features),
-            (graph if self.end == "source" else SameSite(),),
-            graph=graph,
-            index=IndexSet(graph),
-            halo_apart=self.end == "source",
-            keeps="nothing",
-        )
+        return GatherEnds(graph, x, self.end == "source")
 
 
 @dataclass(frozen=True)
@@ -103,13 +95,8 @@ class Aggregate(Layer):
         self._check(matrix=edges.from_matrix)
         check_name(f"{self._place}: reduce", self.reduce, ("sum", "mean", "max"))
 
-    def _wire(self, x: Node) -> Wiring:
-        return Wiring(
-            (*self.matrix.grid, x.features),
-            (_incoming(self.matrix, x),),
-            graph=self.matrix,
-            keeps="result" if self.reduce == "max" else "nothing",
-        )
+    def _expand(self, x: Node) -> Primitive:
+        return ReduceConnections(self.matrix, _on_connections(self.matrix, x), self.reduce)
 
 
 @dataclass(frozen=True)
@@ -121,6 +108,5 @@ class EdgeSoftmax(Layer):
     def __post_init__(self) -> None:
         self._check(matrix=edges.from_matrix)
 
-    def _wire(self, x: Node) -> Wiring:
-        reads, index = (_incoming(self.matrix, x),), IndexSet(self.matrix)
-        return Wiring(x.shape, reads, graph=self.matrix, index=index, keeps="result alone")
+    def _expand(self, x: Node) -> Primitive:
+        return Softmax(self.matrix, _on_connections(self.matrix, x))

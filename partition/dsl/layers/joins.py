@@ -1,17 +1,18 @@
-"""Layers in which branches meet."""
+"""Layers in which branches meet. A vector beside values on sites is repeated for each row."""
 
-import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
+from functools import reduce
 from typing import Any, ClassVar
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Sizes
-from partition.dsl.connectivity import Flat, SameSite
-from partition.dsl.nodes import Layer, Node, Wiring
+from partition.dsl.calls import Layer
 from partition.errors import UsageError
+from partition.ir.nodes import Node, Shape
+from partition.ir.primitive import Primitive
+from partition.primitives import EachRow, GatherFlat, Rows, Total, alike
+from partition.primitives.deferred import jax, jnp
 
 _SEVERAL = 2, math.inf, "two or more, in a pt.Model"
 
@@ -20,10 +21,43 @@ def _shapes(sources: tuple[Node, ...]) -> str:
     return ", ".join(f"{x.name!r} {x.shape}" for x in sources)
 
 
-def _end_to_end(*sources: Node) -> Wiring:
-    ends = list(itertools.accumulate(math.prod(x.shape) for x in sources))
-    spans = zip([0, *ends], ends, sources, strict=False)
-    return Wiring((ends[-1],), tuple(Flat(start, end, x.features) for start, end, x in spans))
+def _beside(sources: tuple[Node, ...], rowwise: bool = False) -> tuple[list[Node], list[int]]:
+    """The values that give the rows, and the positions of the vectors that are repeated for them.
+
+    If a layer is `rowwise`, a vector with a value for each site of a line is one more value on it.
+    """
+    on_sites = [x for x in sources if not x.is_vector]
+
+    def repeated(x: Node) -> bool:
+        on_line = rowwise and x.grid == on_sites[0].grid and not _is_pooled(x)
+        return x.is_vector and not on_line
+
+    vectors = [i for i, x in enumerate(sources) if on_sites and repeated(x)]
+    return [x for i, x in enumerate(sources) if i not in vectors], vectors
+
+
+def _is_pooled(x: Node) -> bool:
+    """Whether a vector follows from a total over sites, and so has no sites of its own."""
+    found = [x]
+    for y in found:
+        found += {z for z in getattr(y, "operands", ()) if z.is_vector and z not in found}
+    return any(isinstance(y, Total) and not y.inside for y in found)
+
+
+def _widths(sources: tuple[Node, ...], vectors: list[int]) -> list[int]:
+    return [x.shape[0] if i in vectors else x.features for i, x in enumerate(sources)]
+
+
+def _shape_of(rows: list[Node], features: int) -> Shape:
+    """Plain vectors, whose rows are single values, give a plain vector if they can."""
+    if len({x.grid for x in rows}) > 1:
+        raise UsageError(
+            f"its inputs are {_shapes(tuple(rows))}, which differ in their rows; give values on "
+            "the same sites, or on the same connections (pt.Gather and pt.Aggregate lead between "
+            "those)"
+        )
+    vector = features == 1 and all(x.is_vector for x in rows)
+    return *rows[0].grid, *[features] * (not vector)
 
 
 @dataclass(frozen=True)
@@ -32,25 +66,21 @@ class Add(Layer):
 
     _takes: ClassVar = _SEVERAL
 
-    def _wire(self, *sources: Node) -> Wiring:
-        if len({x.shape for x in sources}) > 1:
-            alike = len({math.prod(x.shape) for x in sources}) == 1
-            how = "pt.Flatten()" if alike else "a pool or a Local layer of window 1 on the shortcut"
-            raise UsageError(
-                f"its inputs are {_shapes(sources)}; bring them to one shape, such as with {how}"
+    def _expand(self, *sources: Node) -> Primitive:
+        rows, vectors = _beside(sources)
+        if len({x.shape for x in rows}) > 1 or len({*_widths(sources, vectors)}) > 1:
+            same_size = len({math.prod(x.shape) for x in sources}) == 1
+            how = (
+                "a Dense layer"
+                if vectors
+                else "a pool or a Local layer of window 1 on the shortcut"
             )
-        return Wiring(sources[0].shape, (SameSite(),) * len(sources), adds=True)
-
-
-def _rows_of(sources: tuple[Node, ...], features: int) -> Wiring:
-    """Plain vectors, whose rows are single values, give a plain vector if they can."""
-    if len({x.grid for x in sources}) > 1:
-        raise UsageError(
-            f"its inputs are {_shapes(sources)}, which differ in their rows; give values on the "
-            "same sites, or on the same connections (pt.Gather and pt.Aggregate lead between those)"
-        )
-    vector = features == 1 and all(len(x.shape) == 1 for x in sources)
-    return Wiring((*sources[0].grid, *[features] * (not vector)), (SameSite(),) * len(sources))
+            raise UsageError(
+                f"its inputs are {_shapes(sources)}; bring them to one shape, such as with "
+                f"{'pt.Flatten()' if same_size else how}"
+            )
+        options: Any = {"vectors": vectors, "finite": True, "adds": not vectors, "keeps": "nothing"}
+        return Rows(lambda *x: reduce(operator.add, x), *sources, shape=rows[0].shape, **options)
 
 
 @dataclass(frozen=True)
@@ -59,13 +89,16 @@ class Multiply(Layer):
 
     _takes: ClassVar = _SEVERAL
 
-    def _wire(self, *sources: Node) -> Wiring:
-        wiring = _rows_of(sources, max(x.features for x in sources))
-        if len({x.features for x in sources} - {1}) > 1:
+    def _expand(self, *sources: Node) -> Primitive:
+        rows, vectors = _beside(sources, rowwise=True)
+        shape = _shape_of(rows, max(widths := _widths(sources, vectors)))
+        if len({*widths} - {1}) > 1:
             raise UsageError(
                 f"its inputs are {_shapes(sources)}; give each the same number of features, or one"
             )
-        return wiring
+        return Rows(
+            lambda *x: reduce(operator.mul, x), *sources, shape=shape, vectors=vectors, finite=True
+        )
 
 
 @dataclass(frozen=True)
@@ -86,9 +119,9 @@ class Map(Layer):
                 f"{self._place}: function is {self.function!r}; give one of a row of each value"
             )
 
-    def _wire(self, *sources: Node) -> Wiring:
-        jax = import_module("jax")  # only it can tell what the function gives
-        rows = [jax.ShapeDtypeStruct((x.features,), "float32") for x in sources]
+    def _expand(self, *sources: Node) -> Primitive:
+        on_rows, vectors = _beside(sources, rowwise=True)
+        rows = [jax.ShapeDtypeStruct((n,), "float32") for n in _widths(sources, vectors)]
         try:
             y = jax.eval_shape(lambda *rows: self.function(*rows), *rows)
         except Exception as error:
@@ -100,7 +133,7 @@ class Map(Layer):
         if getattr(y, "ndim", 2) > 1 or not y.size:
             found = f"the shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
             raise UsageError(f"its function gave {found}; it must give one vector of features")
-        return _rows_of(sources, y.size)
+        return EachRow(self.function, *sources, shape=_shape_of(on_rows, y.size), vectors=vectors)
 
 
 @dataclass(frozen=True)
@@ -109,37 +142,16 @@ class Concat(Layer):
 
     _takes: ClassVar = _SEVERAL
 
-    def _wire(self, *sources: Node) -> Wiring:
-        grids = {x.shape[:-1] for x in sources}
+    def _expand(self, *sources: Node) -> Primitive:
+        rows, vectors = _beside(sources)
+        grids = {x.shape[:-1] for x in rows}
         if len(grids) > 1:
             raise UsageError(
                 f"its inputs are {_shapes(sources)}, which differ before the last axis; bring them "
                 "to one grid, or make vectors of them with pt.Flatten()"
             )
-        if not (grid := grids.pop()):
-            return _end_to_end(*sources)
-        return Wiring((*grid, sum(x.features for x in sources)), (SameSite(),) * len(sources))
-
-
-@dataclass(frozen=True)
-class Flatten(Layer):
-    """All values as one vector, row-major. `Dense` does that by itself."""
-
-    def _wire(self, x: Node) -> Wiring:
-        return _end_to_end(x)
-
-
-@dataclass(frozen=True)
-class Reshape(Layer):
-    """The same values in another shape, row-major. Imported models have it."""
-
-    shape: Sizes
-
-    def __post_init__(self) -> None:
-        self._check(shape=arguments.sizes)
-
-    def _wire(self, x: Node) -> Wiring:
-        result = Node("", (self.shape,) if isinstance(self.shape, int) else tuple(self.shape))
-        if (count := math.prod(result.shape)) != math.prod(x.shape) or not result.shape:
-            raise UsageError(f"its input {x.shape} cannot take the shape {result.shape}")
-        return Wiring(result.shape, (Flat(0, count, x.features, result.features),))
+        shape = *grids.pop(), sum(x.shape[-1] for x in sources)
+        if len(shape) == 1:
+            return GatherFlat(shape, *sources)
+        options: Any = {"vectors": vectors, "finite": True, "keeps": "nothing"}
+        return Rows(lambda *x: jnp.concatenate(alike(*x), 1), *sources, shape=shape, **options)

@@ -5,9 +5,22 @@ from typing import ClassVar
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Sizes
-from partition.dsl.connectivity import Flat, IndexSet, SameSite
-from partition.dsl.nodes import Layer, Loop, Node, Shape, Wiring
+from partition.dsl.calls import Layer
 from partition.errors import UsageError, whole_number
+from partition.ir.nodes import Node, Repetition, Shape
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    EnterLoop,
+    GatherFlat,
+    LeaveLoop,
+    Rows,
+)
+
+MOST_STEPS = 10_000_000
+
+
+def checked_steps(place: str, value: object) -> int:
+    return whole_number(place, value, most=MOST_STEPS)
 
 
 @dataclass(frozen=True)
@@ -20,7 +33,7 @@ class ScanEnd(Layer):
     _role: ClassVar[str]
 
     def __post_init__(self) -> None:
-        self._check(shape=arguments.sizes, steps=whole_number)
+        self._check(shape=arguments.sizes, steps=checked_steps)
 
     @property
     def _default_name(self) -> str:
@@ -42,9 +55,9 @@ class ScanVectors(ScanEnd):
 
     _role = "vectors."
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         shape = self._sequence if x.shape == (self.steps, *self._step) else x.shape
-        return Wiring(shape, (Flat(0, x.sites * x.features, x.features, Node("", shape).features),))
+        return GatherFlat(shape, x)
 
 
 @dataclass(frozen=True)
@@ -55,22 +68,20 @@ class ScanInput(ScanEnd):
     _role = "input."
     _takes: ClassVar = 0, 1, "one value"
 
-    def _wire(self, *sources: Node) -> Wiring:
-        shape, loop, reads = self._step, Loop(self.scan, self.steps), (SameSite(),) * len(sources)
+    def _expand(self, *sources: Node) -> Primitive:
+        shape, loop = self._step, Repetition(self.scan, self.steps)
         for x in sources:
             if x.shape == self._sequence and not self.state:
-                return Wiring(shape, reads, loop=loop, crosses="sequence")
+                return EnterLoop(loop, "sequence", shape, x)
             if x.shape != shape:
                 other = "" if self.state else f", or {(self.steps, *shape)} for one at each step"
                 raise UsageError(
                     f"{self.key}= has shape {x.shape}; give the shape of the cell's input, "
                     f"{shape}{other}"
                 )
-            if not self.state and not (
-                x.batched and self.anew
-            ):  # what follows from it is computed once
-                return Wiring(shape, reads)
-        return Wiring(shape, reads, loop=loop, crosses="state" if self.state else "fixed")
+            if not self.state and not (x.batched and self.anew):
+                return Rows(lambda x: x, x, finite=True)  # what follows from it is computed once
+        return EnterLoop(loop, "state" if self.state else "fixed", shape, *sources)
 
 
 @dataclass(frozen=True)
@@ -80,12 +91,7 @@ class ScanOutput(ScanEnd):
 
     _role = ""
 
-    def _wire(self, x: Node) -> Wiring:
-        return Wiring(
-            self._sequence if self.stacked else x.shape,
-            (SameSite(),),
-            index=IndexSet(steps=self.steps if self.stacked else 1),
-            loop=Loop(self.scan, self.steps),
-            crosses="all" if self.stacked else "last",
-            follows=f"{self.scan}.{ScanInput._role}{self.key}" if self.state else None,
-        )
+    def _expand(self, x: Node) -> Primitive:
+        shape = self._sequence if self.stacked else x.shape
+        state = f"{self.scan}.{ScanInput._role}{self.key}" if self.state else None
+        return LeaveLoop(Repetition(self.scan, self.steps), shape, x, self.stacked, state)

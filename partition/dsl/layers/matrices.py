@@ -7,11 +7,16 @@ from typing import Any, ClassVar
 
 from partition.dsl import arguments, edges
 from partition.dsl.arguments import Nonlinearity
-from partition.dsl.connectivity import Everything, SameSite
-from partition.dsl.nodes import Node, Wiring, keeps_for, product_wiring
 from partition.dsl.tying import Tieable
-from partition.dsl.weights import Weight, kernel_and_bias
+from partition.dsl.weights import kernel_and_bias
 from partition.errors import whole_number
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    DenseProduct,
+    Product,
+    RowProduct,
+)
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,9 @@ class _Matrix(Tieable):
             kernel_init=arguments.function,
         )
 
-    def _wire(self, x: Node) -> Wiring:
-        shape = math.prod(x.shape), self.features
-        kernel = Weight(shape, per="connection", init=self.kernel_init)
-        weights = kernel_and_bias(kernel, (), self.use_bias)
-        keeps = keeps_for(self.activation)
-        return Wiring((self.features,), (Everything(),), weights, keeps=keeps, looks_up=x.sparse)
+    def _expand(self, x: Node) -> Primitive:
+        kernel = math.prod(x.shape), self.features
+        return DenseProduct(x, kernel_and_bias(self, kernel, "connection", ()), self.activation)
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,13 @@ class Linear(_Matrix):
     On a plain vector it is `Dense`.
     """
 
-    def _wire(self, x: Node) -> Wiring:
-        if len(x.shape) == 1:
-            return super()._wire(x)
-        kernel = Weight((x.features, self.features), per="layer", init=self.kernel_init)
-        return Wiring(
-            (*x.grid, self.features),
-            (SameSite(),),
-            kernel_and_bias(kernel, (self.features,), self.use_bias, per="layer"),
-            linear=True,
-            rectifies=self.activation == "relu",
-            keeps=keeps_for(self.activation),
+    def _expand(self, x: Node) -> Primitive:
+        if x.is_vector:
+            return super()._expand(x)
+        params = kernel_and_bias(
+            self, (x.features, self.features), "layer", (self.features,), "layer"
         )
+        return RowProduct(x, params, self.activation)
 
 
 @dataclass(frozen=True)
@@ -97,9 +94,7 @@ class Sparse(Tieable):
             kernel_init=arguments.function,
         )
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         edges.check_fit(self.connectivity, x.shape, x.sites)
-        kernel = Weight((x.features, self.features), per="connection", init=self.kernel_init)
-        weights = kernel_and_bias(kernel, (self.features,), self.use_bias)
-        shape = (*self.connectivity.grid, self.features)
-        return product_wiring(shape, self.connectivity, weights, self.activation)
+        params = kernel_and_bias(self, (x.features, self.features), "connection", (self.features,))
+        return Product(x, self.connectivity, params, self.activation)

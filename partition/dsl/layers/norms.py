@@ -1,23 +1,48 @@
 """Normalisations. Their statistics never depend on how the layer is split."""
 
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import reduce
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Sizes
-from partition.dsl.connectivity import SameSite, Window
-from partition.dsl.nodes import Layer, Node, Wiring
-from partition.dsl.weights import Weight
+from partition.dsl.calls import Layer
 from partition.errors import check_name
+from partition.ir.connectivity import Axis
+from partition.ir.nodes import Node, Param
+from partition.ir.primitive import Primitive
+from partition.primitives import Blend, RowNorm, Rows, Running, Total
+from partition.primitives.deferred import jnp, lax
 
 
-def _for_features(x: Node, per_site: bool, **starts: float) -> dict[str, Weight]:
+def scale_and_bias(x: Node, per_site: bool = False) -> dict[str, Param]:
     # Each element of a plain vector is a site, and also what users call a feature.
-    vector = len(x.shape) == 1
-    shape, per = () if vector else (x.features,), "site" if per_site or vector else "layer"
-    return {name: Weight(shape, per=per, init=start) for name, start in starts.items()}
+    shape, per = x.shape[len(x.grid) :], "site" if per_site or x.is_vector else "layer"
+    return {"scale": Param(shape, per, 1.0), "bias": Param(shape, per, 0.0)}
+
+
+def normalised(x: Node, epsilon: float, params: dict[str, Param], mean_of: Any) -> Primitive:
+    """(x − mean) / √(variance + epsilon) × scale + bias
+
+    `mean_of(value, name)` gives a `Total`. There are two passes, which a large mean survives.
+    """
+    mean = mean_of(x, "mean")
+    vectors = () if mean.per_site else (1, 2)
+
+    def spread(statistic: Any) -> Any:
+        """From groups to their features."""
+        each = x.features // statistic.shape[1]
+        return statistic if 1 in (each, statistic.shape[1]) else jnp.repeat(statistic, each, 1)
+
+    def rescale(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
+        return (x - spread(mean)) * (spread(lax.rsqrt(variance + epsilon)) * scale) + bias
+
+    squares = Rows(
+        lambda x, mean: (x - spread(mean)) ** 2, x, mean, vectors=vectors[:1], finite=True
+    )
+    options: Any = {"params": params, "vectors": vectors, "finite": bool(vectors), "keeps": "sums"}
+    return Rows(rescale, x, mean, mean_of(squares, "var"), **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +63,11 @@ class LayerNorm(Layer):
         self._check(per_site=arguments.flag, epsilon=arguments.not_negative)
         check_name(f"{self._place}: over", self.over, ("all", "features"))
 
-    def _wire(self, x: Node) -> Wiring:
-        weights = _for_features(x, self.per_site, scale=1, bias=0)
-        if self.over == "features" and len(x.shape) > 1:
-            return Wiring(x.shape, (SameSite(),), weights)
-        return Wiring(x.shape, (SameSite(),), weights, moments="example", keeps="sums")
+    def _expand(self, x: Node) -> Primitive:
+        params = scale_and_bias(x, self.per_site)
+        if self.over == "features" and not x.is_vector:
+            return RowNorm(x, self.epsilon, params)
+        return normalised(x, self.epsilon, params, lambda y, _: Total(y, groups=1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +90,12 @@ class BatchNorm(Layer):
             per_site=arguments.flag, momentum=arguments.fraction, epsilon=arguments.not_negative
         )
 
-    def _wire(self, x: Node) -> Wiring:
-        weights = _for_features(x, self.per_site, scale=1, bias=0, mean=0, var=1)
-        wiring = Wiring(x.shape, (SameSite(),), weights, running=("mean", "var"), keeps="sums")
-        return replace(wiring, moments="feature") if weights["mean"].per == "layer" else wiring
+    def _expand(self, x: Node) -> Primitive:
+        def mean_of(y: Node, name: str) -> Total:
+            running = Running(name, float(name == "var"), self.momentum)
+            return Total(y, running=running, per_site=self.per_site or x.is_vector)
+
+        return normalised(x, self.epsilon, scale_and_bias(x, self.per_site), mean_of)
 
 
 @dataclass(frozen=True)
@@ -89,12 +116,26 @@ class LocalContrastNorm(Layer):
     def __post_init__(self) -> None:
         self._check(window_shape=arguments.sizes, threshold=arguments.not_negative)
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         window = arguments.window(x.shape, self.window_shape, 1, 1, "SAME")
-        return Wiring(x.shape, (SameSite(),), surround=window, keeps="sums")
+
+        def local_mean(values: Any, *operands: Node) -> Blend:
+            """Features are averaged first, so that a site of the halo is one value."""
+            each = Rows(
+                lambda *x: values(*x).mean(1, keepdims=True),
+                *operands,
+                shape=(*x.grid, 1),
+                finite=True,
+            )
+            return Blend(each, window, _gaussian)
+
+        def divide(x: Any, mean: Any, variance: Any) -> Any:
+            return (x - mean) * lax.rsqrt(jnp.maximum(variance, self.threshold**2))
+
+        mean = local_mean(lambda x: x, x)
+        variance = local_mean(lambda x, mean: (x - mean) ** 2, x, mean)
+        return Rows(divide, x, mean, variance, finite=self.threshold >= 1e-6, keeps="sums")
 
 
-def bell(window: Window) -> np.ndarray:
-    """That Gaussian at each tap, before it is scaled."""
-    axes = [np.exp(-8 * ((np.arange(n) - (n - 1) / 2) / n) ** 2) for n in window.shape]
-    return reduce(np.multiply.outer, axes).ravel()
+def _gaussian(axis: Axis, outputs: np.ndarray) -> np.ndarray:
+    return np.exp(-8 * ((np.arange(axis.size) - (axis.size - 1) / 2) / axis.size) ** 2)

@@ -1,13 +1,20 @@
 """Layers that sum up each feature over a window."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Paddings, Sizes
-from partition.dsl.connectivity import Window
-from partition.dsl.nodes import Layer, Node, Wiring
+from partition.dsl.calls import Layer
 from partition.errors import UsageError
+from partition.ir.connectivity import Window
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    ReduceWindow,
+    Rows,
+)
+from partition.primitives.deferred import jnp
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,7 @@ class _Pool(Layer):
     strides: Sizes | None = None
     padding: Paddings = "VALID"
 
-    _keeps: ClassVar[Literal["nothing", "inputs", "result"]] = "inputs"
+    _how: ClassVar[str]
 
     def __post_init__(self) -> None:
         if self.strides is None:
@@ -26,10 +33,12 @@ class _Pool(Layer):
             window_shape=arguments.sizes, strides=arguments.sizes, padding=arguments.padding
         )
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
+        return ReduceWindow(x, self._window(x), self._how)
+
+    def _window(self, x: Node) -> Window:
         assert self.strides is not None
-        window = arguments.window(x.shape, self.window_shape, self.strides, 1, self.padding)
-        return Wiring((*window.grid, x.features), (window,), halo_apart=True, keeps=self._keeps)
+        return arguments.window(x.shape, self.window_shape, self.strides, 1, self.padding)
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,10 @@ class MaxPool(_Pool):
     Padding never wins. Of equal values, the first in the window gets the gradient.
     """
 
-    def _wire(self, x: Node) -> Wiring:
-        wiring = super()._wire(x)
-        (window,) = wiring.reads
-        assert isinstance(window, Window)
+    _how = "max"
+
+    def _window(self, x: Node) -> Window:
+        window = super()._window(x)
         for a, axis in enumerate(window.axes):
             low = axis.pads[0]
             if low >= axis.size or (axis.outputs - 1) * axis.stride - low >= axis.inputs:
@@ -50,7 +59,7 @@ class MaxPool(_Pool):
                     f"with padding {axis.pads} along axis {a}, a window of {axis.size} holds only "
                     "padding and has no maximum; pad by less than the window"
                 )
-        return wiring
+        return window
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class AvgPool(_Pool):
     Padding counts as zeros, as in Flax.
     """
 
-    _keeps = "nothing"
+    _how = "mean"
 
 
 @dataclass(frozen=True)
@@ -70,8 +79,11 @@ class L2Pool(_Pool):
     _: KW_ONLY
     epsilon: float = 1e-6
 
-    _keeps = "result"
+    _how = "squares"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check(epsilon=arguments.not_negative)
+
+    def _expand(self, x: Node) -> Primitive:
+        return Rows(lambda x: jnp.sqrt(self.epsilon + x), super()._expand(x), keeps="result alone")

@@ -6,27 +6,43 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from partition.dsl import arguments, arrays
-from partition.dsl.nodes import Layer, Wiring
-from partition.dsl.weights import Weight
+from partition.dsl import arguments, arrays, edges
+from partition.dsl.calls import Layer
+from partition.dsl.inputs import is_sparse
 from partition.errors import UsageError
+from partition.ir.connectivity import IndexSet
+from partition.ir.nodes import Param
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    Stored,
+)
 
 _NOTHING = 0, 0, "nothing: it is a value itself, as pt.Input is"
 
 
 @dataclass(frozen=True)
 class Constant(Layer):
-    """A fixed value `(rows, features)`, which is saved with the model."""
+    """A fixed value `(rows, features)`, which is saved with the model.
+
+    Of a SciPy sparse matrix, it is the matrix's values on its connections, with one feature.
+    """
 
     array: Any
 
     _takes: ClassVar = _NOTHING
 
     def __post_init__(self) -> None:
-        self._check(array=arrays.numbers)
+        on_connections = is_sparse(self.array) or isinstance(self.array, edges.Weighted)
+        self._check(array=edges.with_values if on_connections else arrays.numbers)
 
-    def _wire(self) -> Wiring:
-        return Wiring(self.array.shape, (), data=self.array)
+    def _expand(self) -> Primitive:
+        if not isinstance(self.array, edges.Weighted):
+            return Stored(self.array.shape, self.array)
+        if not (count := len(self.array.edges.columns)):
+            raise UsageError("its matrix has no connections; give it at least one nonzero")
+        values = Stored((count, 1), self.array.values)
+        values.index = IndexSet(self.array.edges)
+        return values
 
 
 @dataclass(frozen=True)
@@ -63,14 +79,12 @@ class Parameter(Layer):
         low, high = self.bounds
         return -np.inf if low is None else low, np.inf if high is None else high
 
-    def _wire(self) -> Wiring:
-        shape, weight = self.init.shape, Weight(self.init.shape[1:][-1:])
-        if self.groups:
-            shape, weight = (*self.groups.shape, *shape[1:]), Weight(shape, per="layer")
-        bounds = None if self.bounds == (None, None) else self._limits
-        return Wiring(
-            shape, (), {"value": weight}, data=self.groups, start=self.init, bounds=bounds
-        )
+    def _expand(self) -> Primitive:
+        shape, bounds = self.init.shape, None if self.bounds == (None, None) else self._limits
+        if not self.groups:
+            return Stored(shape, None, Param(self.init.row_shape, "site", self.init, bounds=bounds))
+        value = Param(shape, "layer", self.init, bounds=bounds)
+        return Stored((*self.groups.shape, *shape[1:]), self.groups, value)
 
 
 def _bounds(place: str, value: Any) -> tuple[float | None, ...]:

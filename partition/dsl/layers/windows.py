@@ -1,16 +1,23 @@
 """Layers that slide a window of weights over a grid."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from partition.dsl import arguments
 from partition.dsl.arguments import Nonlinearity, Paddings, Sizes
-from partition.dsl.connectivity import SameSite, Window
-from partition.dsl.nodes import Layer, LayerNode, Node, Wiring, keeps_for, product_wiring
+from partition.dsl.calls import Layer
 from partition.dsl.tying import Tieable
-from partition.dsl.weights import Weight, kernel_and_bias
+from partition.dsl.weights import kernel_and_bias
 from partition.errors import UsageError, whole_number
+from partition.ir.connectivity import Window
+from partition.ir.dataflow import LayerNode
+from partition.ir.nodes import Node
+from partition.ir.primitive import Primitive
+from partition.primitives import (
+    Product,
+    TransposedProduct,
+)
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "features": whole_number,
@@ -57,11 +64,9 @@ class Local(_Filters):
     over the number of values that it reads.
     """
 
-    def _wire(self, x: Node) -> Wiring:
-        window = self._window(x)
-        kernel = Weight((x.features, self.features), per="connection", init=self.kernel_init)
-        weights = kernel_and_bias(kernel, (self.features,), self.use_bias)
-        return product_wiring((*window.grid, self.features), window, weights, self.activation)
+    def _expand(self, x: Node) -> Primitive:
+        params = kernel_and_bias(self, (x.features, self.features), "connection", (self.features,))
+        return Product(x, self._window(x), params, self.activation)
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,11 @@ class Conv(_Filters):
     Every device keeps a copy of them, and their gradients are summed over the devices.
     """
 
-    def _wire(self, x: Node) -> Wiring:
+    def _expand(self, x: Node) -> Primitive:
         window = self._window(x)
-        shape = (*window.shape, x.features, self.features)
-        kernel = Weight(shape, per="layer", init=self.kernel_init)
-        weights = kernel_and_bias(kernel, (self.features,), self.use_bias, per="layer")
-        return product_wiring((*window.grid, self.features), window, weights, self.activation)
+        kernel = *window.shape, x.features, self.features
+        params = kernel_and_bias(self, kernel, "layer", (self.features,), "layer")
+        return Product(x, window, params, self.activation)
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class LocalTranspose(Layer):
                     f"{self.tied_to!r}; leave it out"
                 )
 
-    def _wire_among(self, earlier: Mapping[str, Node], *sources: Node) -> Wiring:
+    def _expand_among(self, earlier: Mapping[str, LayerNode], *sources: Node) -> Primitive:
         (x,) = sources
         if self.tied_to is None:
             assert self.features is not None and self.kernel_size is not None
@@ -136,25 +140,12 @@ class LocalTranspose(Layer):
             features, holder = self.features, None
         else:
             window, features, holder = self._tie(earlier, x)
-        kernel = Weight((features, x.features), per="connection", init=self.kernel_init)
-        weights = kernel_and_bias(kernel, (features,), self.use_bias)
-        shape = (*(axis.inputs for axis in window.axes), features)
-        return Wiring(
-            shape,
-            (SameSite(),),
-            weights,
-            writes=window,
-            tied_to=holder,
-            borrowed=("kernel",) if holder else (),
-            keeps=keeps_for(self.activation),
-        )
+        params = kernel_and_bias(self, (features, x.features), "connection", (features,))
+        params["kernel"] = replace(params["kernel"], tied_to=holder)
+        return TransposedProduct(x, window, features, params, self.activation)
 
-    def _tie(self, earlier: Mapping[str, Node], x: Node) -> tuple[Window, int, str]:
-        candidates = {
-            name: node
-            for name, node in earlier.items()
-            if isinstance(node, LayerNode) and isinstance(node.layer, Local)
-        }
+    def _tie(self, earlier: Mapping[str, LayerNode], x: Node) -> tuple[Window, int, str]:
+        candidates = {name: node for name, node in earlier.items() if isinstance(node.layer, Local)}
         if self.tied_to not in candidates:
             raise UsageError(
                 f"tied_to is {self.tied_to!r}, but the Local layers before it are "
@@ -167,5 +158,4 @@ class LocalTranspose(Layer):
                 "layer takes what its Local layer gives"
             )
         assert isinstance(local.connectivity, Window)
-        holder = local.wiring.tied_to or local.name
-        return local.connectivity, earlier[local.inputs[0]].features, holder
+        return local.connectivity, local.lead.source.features, local.tied_to or local.name

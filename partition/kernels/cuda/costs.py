@@ -1,9 +1,11 @@
 """What the CUDA kernels cost."""
 
-from partition.hardware.chips import CHIPS
-from partition.kernels.cuda.schedule import schedule_size
+from collections.abc import Callable
+from typing import Any
+
+from partition.kernels.cuda.schedule import schedule, schedule_size
 from partition.kernels.portable.costs import PortableCosts
-from partition.kernels.protocol import Product, Workspace
+from partition.kernels.protocol import ProductSizes, Workspace
 
 
 def suits_shared(features: int, batch: int) -> bool:
@@ -11,13 +13,21 @@ def suits_shared(features: int, batch: int) -> bool:
     return batch >= features
 
 
-class CudaCosts:
+class CudaCosts(PortableCosts):
     window_passes = 0  # shared memory and the cache serve them
 
-    def workspace(self, product: Product) -> Workspace:
-        """Schedules, and an input laid out anew. A shared kernel's gradient needs patches."""
-        sites, inputs, connections, channels, _, batch, *_ = product
-        indices = schedule_size(sites, connections) + schedule_size(inputs, connections)
+    def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
+        return {
+            "by_output": (schedule_size(product.sites, product.connections), schedule),
+            "by_input": (schedule_size(product.inputs, product.connections), _by_input),
+        }
+
+    def workspace(self, product: ProductSizes) -> Workspace:
+        """An input that is laid out anew. A shared kernel's gradient needs patches."""
         if product.shared:
-            return PortableCosts(CHIPS["gpu"]).workspace(product)._replace(indices=indices)
-        return Workspace(product.batch_first * inputs * channels * batch, indices)
+            return super().workspace(product)
+        return Workspace(product.batch_first * product.inputs * product.channels * product.batch)
+
+
+def _by_input(targets: Any, sources: Any, sites: int, inputs: int) -> Any:
+    return schedule(sources, targets, inputs, sites)

@@ -1,9 +1,11 @@
 """The portable kernel's blocks, and what they cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from partition.hardware.chips import Chip
-from partition.kernels.protocol import Product, Workspace
+from partition.kernels.protocol import ProductSizes, Workspace
 
 
 def window_block(chip: Chip, sites: int, taps: int, channels: int, columns: int) -> int:
@@ -23,9 +25,15 @@ def propagation_block(chip: Chip, connections: int, features: int, batch: int) -
 @dataclass(frozen=True)
 class PortableCosts:
     chip: Chip
-    window_passes = 2  # patches are written out, and read again
+    window_passes = 2.0  # patches are written out, and read again
 
-    def workspace(self, product: Product) -> Workspace:
+    def convolves(self, product: ProductSizes) -> bool:
+        return True
+
+    def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
+        return {}
+
+    def workspace(self, product: ProductSizes) -> Workspace:
         """One block: its patches, and their weights or those weights' gradient."""
         chip, (sites, _, connections, channels, features, batch, *_) = self.chip, product
         columns = max(batch, features)

@@ -7,24 +7,22 @@ for earlier layers, those in use, and the gradients that are not yet applied.
 import math
 from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from partition.dsl.connectivity import Edges
-from partition.dsl.graph import Graph
 from partition.hardware.chips import CHIPS, Chip, padded
 from partition.hardware.presets import Hardware, platform_of
+from partition.ir.dataflow import Dataflow
 from partition.ir.layouts import FLOAT_BYTES, Value
 from partition.ir.links import Route
-from partition.ir.moves import AllGather, Move, Scatter
-from partition.ir.operations import Compute, Operation
+from partition.ir.moves import Move, Scatter
+from partition.ir.operations import Compute, Target
 from partition.ir.placement import Placement, Split
 from partition.ir.steps import Step
+from partition.ir.tables import each_recipe, recipes
 from partition.kernels.costs import costs_on
 from partition.kernels.protocol import Workspace
-
-INDEX_BYTES = 4
 
 
 class Memory(NamedTuple):
@@ -38,10 +36,10 @@ class Memory(NamedTuple):
 
 
 def weight_bytes(place: Placement, trained: bool = False) -> int:
-    """One device's, with padding: all of the layer's weights, or only those that are `trained`."""
+    """Of a primitive on one device, with padding: all weights, or only the `trained` ones."""
     held = 0
     for name, shape in place.node.weights.items():
-        if not (trained and name in place.node.wiring.running):
+        if not (trained and name in place.node.running):
             size, parts = math.prod(shape), place.parts_of(name)
             held += size * parts.size // max(len(parts.owners), 1) if parts else size
     return held * FLOAT_BYTES
@@ -49,7 +47,7 @@ def weight_bytes(place: Placement, trained: bool = False) -> int:
 
 def untouched_bytes(place: Placement, batch: int) -> int:
     """Of one device's weights: the rows of a kernel that a sparse batch does not read."""
-    if not place.node.wiring.looks_up:
+    if not place.source.sparse:
         return 0
     rows = max(place.source.shape[0] - batch * place.source.features, 0)
     return rows * place.node.sites // place.devices * FLOAT_BYTES
@@ -60,7 +58,7 @@ def input_bytes(step: Step, batch: int) -> int:
 
 
 def memory(
-    graph: Graph,
+    flow: Dataflow,
     step: Step,
     batch: int,
     hardware: Hardware,
@@ -74,16 +72,19 @@ def memory(
     A replica `in_step` applies each gradient soon after it is made. Any other holds them all.
     A GPU's compiler also holds, all through the step, those that are made in several blocks.
     """
-    costs, chip = costs_on(platform_of(hardware), kernel), CHIPS[platform_of(hardware)]
+    target = Target(costs_on(platform_of(hardware), kernel), batch)
+    chip = CHIPS[platform_of(hardware)]
     size, computes = _Sizes(chip, batch), step.computes
-    trained = {n: weight_bytes(op.place, True) * (n not in frozen) for n, op in computes.items()}
+    trained = {
+        n: weight_bytes(op.place, True) * (op.node.scope not in frozen)
+        for n, op in computes.items()
+    }
     state = int(slots * sum(trained.values()))
     trained = {n: max(x - untouched_bytes(computes[n].place, batch), 0) for n, x in trained.items()}
     kept = _held(step, size)
-    products = {name: op.product(batch) for name, op in computes.items()}
-    spaces = {name: costs.workspace(x) if x else Workspace() for name, x in products.items()}
+    spaces = {name: op.node.workspace(op, target) or Workspace() for name, op in computes.items()}
     # A kernel that is used again has two gradients: the newest, and the sum of those before.
-    uses = {n: 1 + (n in graph.tied or graph.nodes[n].loop is not None) for n in trained}
+    uses = {n: 1 + bool(n in flow.tied or op.node.loop) for n, op in computes.items()}
     held = sum(trained[name] * uses[name] for name in trained if spaces[name].looped)
     peak = held + kept[-1] + _outputs(step, size)
     gradients = made = largest = 0
@@ -94,14 +95,13 @@ def memory(
         gradients = held + (min(made, largest) if in_step else made)
         passing = _passing(step, name, size) + spaces[name].values * FLOAT_BYTES
         peak = max(peak, gradients + before + passing)
-    tables = dict(table for op in step for table in _tables(op, chip))  # equal ones are shared
-    tables |= {(computes[name].multiplied, "own"): x.indices for name, x in spaces.items()}
+    tables = {*each_recipe(recipes(step, target))}
     return Memory(
         weights=sum(weight_bytes(op.place) for op in computes.values()),
         gradients=gradients,
         optimizer=state,
         activations=peak - gradients + input_bytes(step, batch),
-        tables=sum(tables.values()) * INDEX_BYTES,
+        tables=sum(chip.values(*x.shape) * np.dtype(x.dtype).itemsize for x in tables),
     )
 
 
@@ -121,23 +121,23 @@ class _Sizes(NamedTuple):
 
 
 def kept_bytes(step: Step, batch: int, hardware: Hardware) -> list[int]:
-    """What each layer adds to the values that wait for the backward pass."""
+    """What each primitive adds to the values that wait for the backward pass."""
     size = _Sizes(CHIPS[platform_of(hardware)], batch)
-    return _newly_kept(step, size, step.layers, set(step.inputs.values()))
+    return _newly_kept(step, size, step.operations, set(step.inputs.values()))
 
 
 def crossing_bytes(step: Step, batch: int, hardware: Hardware) -> np.ndarray:
-    """For each layer, the values that are made before it, and read by it or by a later one."""
-    size, changes = _Sizes(CHIPS[platform_of(hardware)], batch), np.zeros(len(step.layers) + 1)
+    """For each primitive, the values that are made before it, and read by it or by a later one."""
+    size, changes = _Sizes(CHIPS[platform_of(hardware)], batch), np.zeros(len(step.operations) + 1)
     for value, (made, read) in _lives(step).items():
         np.add.at(changes, [made + 1, read + 1], [size.of(value), -size.of(value)])
     return np.cumsum(changes)[:-1]
 
 
 def _lives(step: Step) -> dict[Value, tuple[int, int]]:
-    """The positions of the layer that makes each value, and of the last that reads it."""
+    """The positions of the primitive that makes each value, and of the last that reads it."""
     lives: dict[Value, tuple[int, int]] = {}
-    for i, own in enumerate(step.layers.values()):
+    for i, own in enumerate(step.operations.values()):
         for op in own:
             read = op.inputs if isinstance(op, Compute) else (op.source,)
             lives |= {x: (lives[x][0], i) for x in _pieces(read) if x in lives}
@@ -151,7 +151,7 @@ def _pieces(values: Iterable[Value]) -> Iterator[Value]:
 
 
 def _held(step: Step, size: _Sizes) -> list[int]:
-    """What is kept when the backward pass reaches each layer."""
+    """What is kept when the backward pass reaches each primitive."""
     held: list[int] = []
     known, lives, before = set(step.inputs.values()), _lives(step) if step.segments else {}, 0
     for segment in step.segments:
@@ -160,7 +160,7 @@ def _held(step: Step, size: _Sizes) -> list[int]:
         crossing = {x for x, (made, read) in lives.items() if start <= made < end <= read}
         before += size.of_all(crossing) + sum(_received(step, name, size) for name in segment)
         known |= crossing
-    rest = [*step.layers][len(held) :]
+    rest = [*step.operations][len(held) :]
     return held + [before + x for x in accumulate(_newly_kept(step, size, rest, known))]
 
 
@@ -169,25 +169,27 @@ def _newly_kept(step: Step, size: _Sizes, names: Iterable[str], known: set[Value
     added = []
     for name in names:
         compute = step.computes[name]
-        node, new = compute.place.node, set(compute.kept) - known
-        if node.wiring.crosses in ("sequence", "fixed"):
+        node, new = compute.node, set(compute.kept) - known
+        if node.crosses in ("sequence", "fixed"):
             new = set(compute.inputs) - known
-        states = node.times * size.of(compute.result) * (node.wiring.crosses == "state")
+        states = node.times * size.of(compute.result) * (node.crosses == "state")
         added.append(size.of_all(new) + states + _received(step, name, size, looped=True))
         known |= new
     return added
 
 
 def _received(step: Step, name: str, size: _Sizes, looped: bool = False) -> int:
-    moves = (x for x in (*step.layers[name], *step.computes[name].moves) if isinstance(x, Move))
+    moves = (
+        x for x in (*step.operations[name], *step.computes[name].inner.moves) if isinstance(x, Move)
+    )
     chosen = (x for x in moves if x.source.node.loop or not looped)
     return sum(x.received(size.batch) * x.times for x in chosen) * FLOAT_BYTES
 
 
 def _passing(step: Step, name: str, size: _Sizes) -> int:
-    """What a layer holds only while it runs: the gradients of its result and of its buffers."""
+    """What a primitive holds only while it runs: the gradients of its result and of its buffers."""
     compute = step.computes[name]
-    if compute.place.split is Split.NONE:
+    if compute.place.split is Split.NONE or compute.node.fuses:
         return 0
     passing = size.of(compute.result)
     for x, link in zip(compute.inputs, compute.links, strict=True):
@@ -196,8 +198,8 @@ def _passing(step: Step, name: str, size: _Sizes) -> int:
         elif link.route is Route.TAKE and (link.devices > 1 or x.node.name not in step.inputs):
             passing = max(passing, size.of(x))  # taken first, and then transposed
     # All sites' sums, and their copy in the order of their owners.
-    passing += sum(2 * size.of(x.source) for x in compute.moves if isinstance(x, Scatter))
-    return passing + (size.of(compute.scratch) if compute.scratch else 0)
+    passing += sum(2 * size.of(x.source) for x in compute.inner.moves if isinstance(x, Scatter))
+    return passing + size.of_all(filter(None, [compute.inner.buffer]))
 
 
 def _outputs(step: Step, size: _Sizes) -> int:
@@ -205,35 +207,3 @@ def _outputs(step: Step, size: _Sizes) -> int:
     sizes = [size.of(output.result) for output in step.outputs.values()]
     moved = [size.of(op.result) for op in step if isinstance(op, Move) and op.key == "output"]
     return sum(sizes) + max(sizes) + 2 * max(moved, default=0)
-
-
-def _tables(operation: Operation, chip: Chip) -> Iterator[tuple[Any, int]]:
-    """What each is made from, and its entries."""
-    if isinstance(operation, Move):
-        if not (isinstance(operation, AllGather) and operation.final):
-            basis = getattr(operation, "link", None) or getattr(operation, "parts", None)
-            yield (basis, type(operation)), operation.indices
-        return
-    if not isinstance(operation, Compute):
-        yield operation.link, operation.result.rows * bool(operation.link)
-        return
-    place, wiring = operation.place, operation.place.node.wiring
-    if place.split is Split.NONE:
-        return
-    yield place.parts, place.parts.size
-    if place.split not in (Split.OUTPUTS, Split.BATCH):
-        yield place.work, place.work.size
-    if wiring.data:
-        rows = place.connections if wiring.graph else place.parts
-        yield (rows, wiring.data), rows.size * wiring.data.array.size // max(len(rows.owners), 1)
-    if place.node.edges:
-        yield (place.connections, "targets"), place.connections.size + place.work.size
-        if wiring.weights:
-            yield place.connections, place.connections.size
-    for link in operation.all_links:
-        if isinstance(link.connectivity, Edges):
-            yield link, 3 * place.connections.size + link.buffer_size
-        elif link.needs_taps:
-            yield link, chip.values(link.readers.size, int(link.selective.size))
-    for move in filter(None, operation.moves):
-        yield from _tables(move, chip)

@@ -1,19 +1,17 @@
 """How long a training step is predicted to take, on its busiest device. Nothing overlaps."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from partition.dsl.connectivity import Edges, Everything, Window
 from partition.hardware.presets import Hardware, platform_of, share_of_a_host, speed_in
+from partition.ir.connectivity import Edges, Everything, Window
 from partition.ir.layouts import FLOAT_BYTES
 from partition.ir.moves import Move, Transfer
-from partition.ir.operations import Compute, Operation
-from partition.ir.placement import Split, products
+from partition.ir.operations import Compute, Operation, Target
+from partition.ir.placement import Split
 from partition.kernels.costs import costs_on
 from partition.planning.cost.memory import untouched_bytes, weight_bytes
-from partition.planning.cost.traffic import transfers
 
 
 class Seconds(NamedTuple):
@@ -52,20 +50,21 @@ class Clock:
         self._devices, self._batch, self._hardware = devices, batch, hardware
         self._passes = _ON_CPUS if hardware.name == "cpu" else _ON_ACCELERATORS
         share = share_of_a_host(hardware, devices * replicas)
+        self._target = Target(costs_on(platform_of(hardware)), batch)
         self._speed = share * speed_in(hardware, dtype)
         self._bandwidth = share * hardware.memory_bandwidth
 
     def layer(self, operations: Sequence[Operation], recomputed: bool = False) -> Seconds:
-        (compute,) = (op for op in operations if isinstance(op, Compute))
-        node, batch = compute.place.node, self._batch
-        flops, moved = self._work(compute, recomputed + bool(node.loop))
-        moves = (op for op in dict.fromkeys([*operations, *compute.moves]) if isinstance(op, Move))
-        moved += self._passes.moved * sum(x.copied(batch) * x.times for x in moves) * FLOAT_BYTES
-        sent = Counter(transfers(operations, batch))
-        waits = [(self._transfer(transfer), times) for transfer, times in sent.items()]
+        computes, batch = [op for op in operations if isinstance(op, Compute)], self._batch
+        node = computes[-1].node
+        work = [self._work(op, recomputed + bool(node.loop)) for op in computes]
+        inner = (move for op in computes for move in op.inner.moves)
+        moves = (op for op in (*operations, *inner) if isinstance(op, Move))
+        copied = self._passes.moved * sum(x.copied(batch) * x.times for x in moves) * FLOAT_BYTES
+        waits = [(self._transfer(x), x.times) for op in operations for x in op.transfers(batch)]
         return Seconds(
-            flops / self._speed,
-            moved / self._bandwidth,
+            sum(flops for flops, _ in work) / self._speed,
+            (copied + sum(moved for _, moved in work)) / self._bandwidth,
             sum(links * times for (links, _), times in waits),
             sum(latency * times for (_, latency), times in waits),
             self._hardware.layer_latency * node.times,
@@ -77,33 +76,30 @@ class Clock:
 
     def _work(self, compute: Compute, again: int) -> tuple[float, float]:
         """The arithmetic, and the bytes that it reads and writes, if it is also run `again`."""
-        place, node, passes = compute.place, compute.place.node, self._passes
-        wiring, result = node.wiring, compute.result
-        backward = any(x.learned for x in compute.inputs)
-        scales = bool(wiring.graph) and sum(x.learned for x in compute.inputs) > 1
-        runs = (1 + again + backward + bool(wiring.weights or scales)) * node.times
+        place, node, result, passes = compute.place, compute.node, compute.result, self._passes
+        learned = sum(x.learned for x in compute.inputs)
+        # A gradient for the operands, and one for the weights, which an operand may stand for.
+        gradients = bool(learned) + bool(node.trains or (node.along and learned > 1))
+        runs = (1 + again + gradients) * node.times
         part = place.load.imbalance / len(place.load.counts)
         part = result.rows / node.sites if place.split is Split.NONE else part
         rows = [
-            min(x.rows, x.node.sites * part) if link.in_place else x.rows
+            (min(x.rows, x.node.sites * part) if link.batch_first else x.rows, x.node)
             for x, link in zip(compute.inputs, compute.links, strict=True)
         ]
-        values = sum(n * x.node.features for n, x in zip(rows, compute.inputs, strict=True))
-        values += sum(x.rows * x.node.features for x in (result, compute.scratch) if x)
-        values *= passes.values
-        if isinstance(node.connectivity, Window | Edges):
-            readers, read = (place.source, node) if wiring.writes else (node, place.source)
-            sites = readers.homes if wiring.graph else readers.sites
-            taps = sites * place.groups * node.connectivity.size
-            values += (
-                costs_on(platform_of(self._hardware)).window_passes * taps * read.features * part
-            )
+        rows += [(x.rows, x.node) for x in (result, compute.inner.buffer) if x]
+        values = passes.values * sum(n * x.features for n, x in rows if not x.fuses)
+        space = node.workspace(compute, self._target)
+        if isinstance(node.connectivity, Window | Edges) and (not space or space.windowed):
+            readers, read = (place.source, node) if node.writes else (node, place.source)
+            taps = (readers.homes if node.along else readers.sites) * node.connectivity.size
+            values += self._target.costs.window_passes * taps * place.groups * read.features * part
         weights = passes.weights + _IN_A_LOOP * (node.times - 1)
         weights += runs * passes.packed * isinstance(node.connectivity, Everything)
-        examples = result.examples(self._batch)
+        examples = max(x.examples(self._batch) for x in (result, *compute.inputs))
         touched = weight_bytes(place) - untouched_bytes(place, examples)
         moved = weights * touched + runs * values * examples * FLOAT_BYTES
-        return 2 * runs * products(node, place.source) * part * examples, moved
+        return 2 * runs * node.multiply_adds * part * examples, moved
 
     def _transfer(self, transfer: Transfer) -> tuple[float, float]:
         round, hardware, per_host = transfer.round, self._hardware, self._hardware.devices_per_host

@@ -3,30 +3,31 @@
 from functools import cached_property
 from typing import Any
 
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import kind
 from partition.hardware.machine import REUSED_BYTES
 from partition.hardware.presets import Hardware, share_of_a_host, usable_share
+from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.moves import Transfer
 from partition.ir.placement import Split
 from partition.ir.steps import Step
 from partition.planning.cost.memory import input_bytes, memory, untouched_bytes, weight_bytes
 from partition.planning.cost.seconds import Clock, Seconds, collective_seconds
-from partition.planning.cost.traffic import transfers
 
 
 class Costs:
     def __init__(
-        self, graph: Graph, step: Step, devices: int, batch: int, hardware: Hardware, dtype: str
+        self, flow: Dataflow, step: Step, devices: int, batch: int, hardware: Hardware, dtype: str
     ) -> None:
-        self._step, self._devices = step, devices
+        self._flow, self._step, self._devices = flow, step, devices
         self._batch, self._hardware, self._dtype = batch, hardware, dtype
-        self.memory = memory(graph, step, batch, hardware)
+        self.memory = memory(flow, step, batch, hardware)
 
     @cached_property
     def transfers(self) -> dict[str, list[Transfer]]:
-        layers, used = self._step.layers, self._step.used.__contains__
-        return {name: transfers(filter(used, own), self._batch) for name, own in layers.items()}
+        """By layer. They equal the compiled program's."""
+        return {
+            name: [x for op in own if op in self._step.used for x in op.transfers(self._batch)]
+            for name, own in self._step.layers.items()
+        }
 
     @property
     def temporary_bytes(self) -> int:
@@ -64,7 +65,8 @@ class Costs:
         return sum(map(sum, self.seconds(replicas).values())) + sum(summing)
 
     def summary(self) -> dict[str, Any]:
-        layers = [self._layer(name, seconds) for name, seconds in self.seconds().items()]
+        seconds = self.seconds()
+        layers = [self._layer(layer, seconds[layer.name]) for layer in self._flow.layers]
         totals = ("parameters", "needed_bytes", "sent_bytes", "step_seconds")
         return {
             **{key: sum(layer[key] for layer in layers) for key in totals},
@@ -75,18 +77,19 @@ class Costs:
             "layers": layers,
         }
 
-    def _layer(self, name: str, seconds: Seconds) -> dict[str, Any]:
-        compute, moved = self._step.computes[name], self.transfers[name]
+    def _layer(self, layer: LayerNode, seconds: Seconds) -> dict[str, Any]:
+        name = layer.name
+        compute, moved = self._step.computes[layer.lead.name], self.transfers[name]
         place, layout = compute.place, compute.result.layout
         examples = layout.examples(self._batch) * layout.batch_parts / self._batch
         return {
             "name": name,
-            "type": kind(type(place.node.layer)),
-            "output_shape": list(place.node.shape),
+            "type": layer.kind,
+            "output_shape": list(layer.shape),
             "split": place.split.value,
-            "steps": place.node.times,
-            "recomputed": name in self._step.recomputed or place.node.loop is not None,
-            "parameters": place.node.num_parameters,
+            "steps": layer.times,
+            "recomputed": name in self._step.recomputed or layer.loop is not None,
+            "parameters": layer.num_parameters,
             "needed_bytes": sum(transfer.needed for transfer in moved),
             "sent_bytes": sum(transfer.sent for transfer in moved),
             "imbalance": 1.0 if place.split is Split.NONE else place.load.imbalance * examples,

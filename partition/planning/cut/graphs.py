@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from partition.dsl.connectivity import Edges, Everything, Incoming, SameSite, Selective
-from partition.dsl.graph import Graph
 from partition.errors import UsageError
+from partition.ir.connectivity import Edges, Everything, Incoming, SameSite, Selective
+from partition.ir.dataflow import Dataflow
 from partition.ir.parts import cut_work
 from partition.planning.cut.balance import excess, rebalance
 from partition.planning.cut.grids import COPIES_FOR_A_MESSAGE
@@ -31,20 +31,20 @@ class _Read(NamedTuple):
 
 
 def cut_space(
-    graph: Graph,
+    flow: Dataflow,
     spaces: dict[str, Space],
     space: Space,
     owners_of: Callable[[Space], np.ndarray | None],
     devices: int,
 ) -> np.ndarray:
     """The owner of each site, given the owners of those other spaces that have them already."""
-    loads = _loads(graph, space)
+    loads = _loads(flow, space)
     # Each layer counts alike, and a little more for each site keeps those without work spread out.
     weights = 1 + (loads * (32 * len(loads)) // loads.sum(0)).sum(1)
     if devices >= len(weights):
         return cut_work(np.ones_like(weights), devices)
     costs: Counter[_Read] = Counter()
-    for read, cost in _reads(graph, spaces):
+    for read, cost in _reads(flow, spaces):
         if space in (read.source, read.readers):
             costs[read] += cost
     inside = {read.connectivity for read in costs if read.source is read.readers}
@@ -78,34 +78,32 @@ def cut_space(
     return min(found, key=lambda owners: (excess(owners, loads, devices), hypergraph.cut(owners)))
 
 
-def _loads(graph: Graph, space: Space) -> np.ndarray:
+def _loads(flow: Dataflow, space: Space) -> np.ndarray:
     """[site, kind]: the work of each kind of layer in the space."""
     graphs = dict.fromkeys(
         edges if (edges := node.edges or node.index.edges) and edges.size else None
         for node in space.layers
     )
     names = {node.name for node in space.layers}
-    if any(isinstance(x.connectivity, Everything) and x.inputs[0] in names for x in graph.layers):
+    if any(isinstance(x.connectivity, Everything) and x.inputs[0] in names for x in flow.layers):
         graphs[None] = None
     alike = np.ones(space.layers[0].homes, np.int64)
     return np.stack([edges.degrees if edges else alike for edges in graphs], 1).astype(np.int64)
 
 
-def _reads(graph: Graph, spaces: dict[str, Space]) -> Iterator[tuple[_Read, int]]:
+def _reads(flow: Dataflow, spaces: dict[str, Space]) -> Iterator[tuple[_Read, int]]:
     """With what it costs to bring one site to another device."""
-    for node in graph.layers:
-        if not (own := spaces.get(node.name)) or not (node.index.plain or node.wiring.graph):
+    for node in flow.primitives:
+        if not (own := spaces.get(node.scope)) or not (node.index.plain or node.along):
             continue
-        wiring, sources = node.wiring, graph.sources(node)
-        for connectivity, source in zip(wiring.reads, sources, strict=True):
-            above = spaces.get(source.name) if source.index.plain else None
-            if not isinstance(connectivity, Everything | SameSite | Incoming):
+        for connectivity, source in zip(node.reads, node.operands, strict=True):
+            above = spaces.get(source.scope) if source.index.plain else None
+            if node.writes and above:
+                cost = node.features * COPIES_FOR_A_MESSAGE
+                yield _Read(node.writes, node.sites, own, above), cost
+            elif not isinstance(connectivity, Everything | SameSite | Incoming):
                 cost = source.features * (COPIES_FOR_A_MESSAGE if above else 1)
                 yield _Read(connectivity, source.sites, above, own), cost
-        if wiring.surround:
-            yield _Read(wiring.surround, node.sites, own, own), 2 * COPIES_FOR_A_MESSAGE
-        if wiring.writes and sources[0].index.plain and (above := spaces.get(sources[0].name)):
-            yield _Read(wiring.writes, node.sites, own, above), node.features * COPIES_FOR_A_MESSAGE
 
 
 def _nets(

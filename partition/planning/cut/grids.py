@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from partition.dsl.connectivity import Window
+from partition.ir.connectivity import Window
 from partition.ir.parts import even_bounds
 
 # Receiving a site costs as much as this many copies of one that is on the device already.

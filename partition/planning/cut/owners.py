@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from partition.dsl.connectivity import Edges, Flat, Window
-from partition.dsl.graph import Graph
-from partition.dsl.nodes import LayerNode
+from partition.ir.connectivity import Edges, Flat, Window
+from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.parts import Parts, cut_line, cut_work
 from partition.planning.cut.grids import (
     COPIES_FOR_A_MESSAGE,
@@ -26,15 +25,15 @@ class Owners:
     """A pinned layer fixes its whole space. `before` has the parts of a plan to follow, if any."""
 
     def __init__(
-        self, graph: Graph, devices: int, pinned: Mapping[str, Parts], before: Mapping[str, Parts]
+        self, flow: Dataflow, devices: int, pinned: Mapping[str, Parts], before: Mapping[str, Parts]
     ) -> None:
-        self._graph, self._devices = graph, devices
-        self._spaces = spaces = find_spaces(graph)
+        self._flow, self._devices = flow, devices
+        self._spaces = spaces = find_spaces(flow)
         self._cuts, self._grid = cache(self._choose_cuts), cache(self._cut_grid)
         self._known = {spaces[n]: pinned[n] for n in reversed(spaces) if n in pinned}
         same = {name: x for name, x in before.items() if len(x.counts) == devices}
         self._on_graphs = self._find_graphs() if devices > 1 else []
-        large = sum(len(edges.columns) for edges in graph.edges.values()) > _QUICK_CONNECTIONS
+        large = sum(len(edges.columns) for edges in flow.edges.values()) > _QUICK_CONNECTIONS
         while waiting := [space for space in self._on_graphs if space not in self._known]:
             # Onwards from owners that are settled. Otherwise from the last layer to the first, so
             # that a layer's inputs are put where they are read.
@@ -54,7 +53,7 @@ class Owners:
     def _find_graphs(self) -> list[Space]:
         """Spaces with a layer on a graph, and those before them that have no window to suit."""
         found: dict[Space, None] = {}
-        for node in reversed(self._graph.layers):
+        for node in reversed(self._flow.layers):
             own = self._spaces.get(node.name)
             if own and (node.edges or own in found):
                 found[own] = None
@@ -78,7 +77,7 @@ class Owners:
         def owners_of(other: Space) -> np.ndarray | None:
             return self.of(other.layers[0]).owners if self._is_settled(other) else None
 
-        return cut_space(self._graph, self._spaces, space, owners_of, self._devices)
+        return cut_space(self._flow, self._spaces, space, owners_of, self._devices)
 
     def _follow(self, space: Space, before: Parts) -> np.ndarray:
         if len(before.counts) == self._devices:
@@ -97,16 +96,15 @@ class Owners:
     def _choose_cuts(self, rank: int) -> Cuts | None:
         """For the model's windows of one rank, by what it costs to bring one site to each."""
         windows: list[tuple[Window, float]] = []
-        for node in self._graph.layers:
-            wiring, source = node.wiring, self._graph.source(node)
-            reading = source.features / (1 if source.name in self._spaces else COPIES_FOR_A_MESSAGE)
-            first = next(iter(wiring.reads), None)
-            costs = (first, reading), (wiring.writes, node.features), (wiring.surround, 2)
-            if len(node.grid) == rank and node.index.plain:
-                windows += [(window, cost) for window, cost in costs if isinstance(window, Window)]
+        for node in self._flow.primitives:
+            window, source = node.connectivity, node.source
+            if isinstance(window, Window) and len(node.grid) == rank and node.index.plain:
+                sent = node.writes or source.scope in self._spaces
+                features = (node if node.writes else source).features
+                windows.append((window, features / (1 if sent else COPIES_FOR_A_MESSAGE)))
         return choose_cuts(windows, self._devices) if windows else None
 
 
 def _has_window(space: Space) -> bool:
-    windows = (x for node in space.layers for x in (node.connectivity, node.wiring.surround))
+    windows = (x.connectivity for layer in space.layers for x in layer.primitives)
     return any(isinstance(window, Window) and window.size > 1 for window in windows)

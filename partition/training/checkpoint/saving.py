@@ -22,7 +22,7 @@ from partition.backends.actors import answers
 from partition.backends.threads import Threaded
 from partition.dsl.description import describe
 from partition.errors import TrainingError, UsageError
-from partition.runtime.network import get_layer, program_of
+from partition.runtime.network import get_layer
 from partition.runtime.processes import on_first
 from partition.storage import LazyArrays, RunFolder
 from partition.storage.runs import Line
@@ -99,7 +99,7 @@ class Saver:
         self.wait()
         network = self._trainer.network
         groups = {"state": self._trainer.state()}
-        for layer, layouts in program_of(network).layouts.items():
+        for layer, layouts in network.program.layouts.items():
             leaves = {name: network.layers[layer][name].get_value() for name in layouts}
             groups[f"weights of {layer}"] = {
                 name: partial(layout.gather, leaves[name]) for name, layout in layouts.items()

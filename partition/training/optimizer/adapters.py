@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from optax import GradientTransformation
 
-from partition.plans import Plan, inside
-from partition.runtime.weights import Rows, WeightLayout, layouts
+from partition.planning.plans import Plan
+from partition.runtime.weights import Rows, WeightLayout, by_layer, layouts
 from partition.training.optimizer.dependence import Dependence, dependence, trace
 from partition.training.optimizer.states import Public, weight_of
 
@@ -33,10 +33,10 @@ class Adapters:
     def __init__(
         self, optimizer: GradientTransformation, plan: Plan, frozen: Collection[str], sharded: bool
     ) -> None:
-        graph = inside(plan).graph
-        every = {name: layouts(p) for name, p in inside(plan).placements.items() if p.node.weights}
+        flow = plan.dataflow
+        every = by_layer(plan, layouts)
         learned = {
-            layer: {k: v for k, v in own.items() if k not in graph.running.get(layer, ())}
+            layer: {k: v for k, v in own.items() if k not in flow.running.get(layer, ())}
             for layer, own in every.items()
         }
         self._layouts = {layer: own for layer, own in learned.items() if layer not in frozen}

@@ -12,7 +12,6 @@ import numpy as np
 
 from partition.errors import UsageError
 from partition.runtime import Network
-from partition.runtime.network import program_of
 from partition.runtime.program import ByLayer
 from partition.storage import LazyArrays
 from partition.training.server.division import Division
@@ -50,7 +49,7 @@ def export_state(
     network: Network, weights: ByLayer, trees: Sequence[Any], shards: Division | None = None
 ) -> LazyArrays:
     """Leaves that mirror one of the `weights` take its public shape."""
-    layouts, division = program_of(network).layouts, shards or Division(program_of(network))
+    layouts, division = network.program.layouts, shards or Division(network.program)
 
     def array(path: Any, pieces: Sequence[Any]) -> np.ndarray:
         if found := mirrored(weights, path, pieces):
@@ -76,7 +75,7 @@ def import_state(
 ) -> list[Any]:
     """Trees `like` the given ones. A leaf that mirrors a weight is on the network's devices if
     there is one tree, and every other leaf is NumPy."""
-    program, leaves = program_of(network), _leaves(like)
+    program, leaves = network.program, _leaves(like)
     division = shards or Division(program)
     names = [jax.tree_util.keystr(path) for path, _ in leaves]
     if any(name.startswith(".public") for name in saved) and len(like) > 1:

@@ -19,7 +19,7 @@ Pull = Callable[[list[Slots]], list[dict[str, np.ndarray]]]  # from each shard
 
 class Pulling:
     def __init__(self, program: Program, layers: Sequence[str], division: Division) -> None:
-        self._inputs = {layer: program.plan.graph.lookups[layer] for layer in layers}
+        self._inputs = {layer: program.plan.dataflow.lookups[layer] for layer in layers}
         self._layouts: Any = {layer: program.layouts[layer]["kernel"] for layer in layers}
         self._division = division
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from partition.backends.actors import Actor, LostError, ShardError, ShardLostError, answers, item_of
 from partition.data import Batch, Position
 from partition.runtime.devices import spans_processes
-from partition.runtime.network import program_of, share_cores, without_weights
+from partition.runtime.network import share_cores, without_weights
 from partition.runtime.processes import everywhere
 from partition.runtime.program import ByLayer
 from partition.training.feeding import Feeder
@@ -68,8 +68,8 @@ class Replica:
         self._batches = job.batches(job.plan.batch_size, shuffle=not options.whole_batch)
         network = without_weights(job.plan, mesh, job.kernel)
         share_cores(network, crowd)
-        program = program_of(network)
-        self._feeder, self._bounds = Feeder(program), program.plan.graph.bounds
+        program = network.program
+        self._feeder, self._bounds = Feeder(program), program.plan.dataflow.bounds
         objective = Objective(job, network)
         self._tables, self._division = objective.tables, Division(program, options.spread)
         self._pulling = Pulling(program, job.pulled, self._division)
@@ -77,7 +77,7 @@ class Replica:
         shardings = trained, running, _ = Leaves._make(map(program.shardings, self._leaves))
         # A lone CPU device computes on its shard's arrays as they are.
         self._direct = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-        self._direct &= not program.plan.graph.lookups
+        self._direct &= not program.plan.dataflow.lookups
         examples = len(job.examples) if options.whole_batch else None
 
         def gradient(leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from partition.backends.actors import Actor, Backend, LostError, answers, ask_all
-from partition.runtime.network import Network, program_of
+from partition.runtime.network import Network
 from partition.training.job import Job
 from partition.training.optimizer.dependence import Dependence, dependence
 from partition.training.server.division import Division
@@ -33,7 +33,7 @@ class Server:
         options = options._replace(
             spread=job.plan.devices > 1 and _is_elementwise(job, self.network)
         )
-        self.division = Division(program_of(self.network), options.spread)
+        self.division = Division(self.network.program, options.spread)
         self.shards = self._new_shards(range(job.plan.devices))
         shared = backend.share(replace(job, weights={}))
         self._make_replica = partial(Replica, shared, options, self.shards, backend.crowd)
@@ -80,7 +80,7 @@ class Server:
 
     def _new_shards(self, parts: Iterable[int]) -> list[Actor]:
         trained, holdings = self._job.leaves(self.network).trained, self._holdings()
-        real = program_of(self.network).real_rows(trained)
+        real = self.network.program.real_rows(trained)
 
         def shard(part: int) -> Actor:
             own = jax.tree.map(lambda counts: counts[part, None], real)

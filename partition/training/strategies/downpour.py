@@ -11,7 +11,6 @@ import numpy as np
 from partition.data import Position
 from partition.dsl import BatchNorm
 from partition.errors import UsageError, whole_number
-from partition.plans import inside
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
@@ -82,9 +81,9 @@ class _Asynchronous:
     def __init__(self, job: Job, backend: Backend, options: Downpour) -> None:
         self._job, self._warmup = job, options.warmup_steps
         self._batches = job.batches(job.plan.batch_size)
-        layers = (node.layer for node in inside(job.plan).graph.layers)
+        layers = (node.layer for node in job.plan.dataflow.layers)
         momenta = {str(x.name): x.momentum for x in layers if isinstance(x, BatchNorm)}
-        bounds, remote = inside(job.plan).graph.bounds, isinstance(backend, Remote)
+        bounds, remote = job.plan.dataflow.bounds, isinstance(backend, Remote)
         rate = options.local_learning_rate
         own = ReplicaOptions(False, options.n_fetch, rate, options.overlap, exchanges=remote)
         make_shard = partial(OptimizingShard, job.optimizer, bounds, momenta, remote)

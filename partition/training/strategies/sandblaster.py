@@ -13,7 +13,6 @@ from partition.data import Position
 from partition.dsl import Dropout
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError, whole_number
-from partition.plans import inside
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
@@ -57,16 +56,16 @@ class Sandblaster:
         return Footprint(in_shards=2 * pairs + WORKING_VECTORS, in_replica=1, saved=pairs)
 
     def _start(self, job: Job, backend: Backend) -> Trainer:
-        graph = inside(job.plan).graph
-        if bounded := sorted(graph.bounds.keys() - job.frozen):
+        flow = job.plan.dataflow
+        if bounded := sorted(flow.bounds.keys() - job.frozen):
             raise UsageError(
                 f"Sandblaster cannot keep a weight within bounds, but {bounded[0]!r} has some; "
                 "pass it through pt.Activation('softplus') instead, or use another strategy"
             )
-        for node in graph.layers:
+        for node in flow.layers:
             if isinstance(node.layer, Dropout) and node.layer.rate:
                 fault = "draws new masks at every call; leave it out"
-            elif node.name in graph.running and node.name not in job.frozen:
+            elif node.name in flow.running and node.name not in job.frozen:
                 fault = (
                     "uses each portion's statistics; use LayerNorm, or leave it out of trainable"
                 )

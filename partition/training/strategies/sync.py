@@ -17,7 +17,7 @@ from partition.data import Position
 from partition.errors import check_name, whole_number
 from partition.runtime.all_reduce import ALL_REDUCES
 from partition.runtime.devices import PART, REPLICA, device_grid
-from partition.runtime.network import get_layer, program_of, set_layer
+from partition.runtime.network import get_layer, set_layer
 from partition.runtime.processes import everywhere
 from partition.storage import LazyArrays
 from partition.training.feeding import Feeder
@@ -59,7 +59,7 @@ class _InStep:
     def __init__(self, job: Job, options: Sync) -> None:
         mesh = Mesh(device_grid(options.replicas, job.plan.devices), (REPLICA, PART))
         self._job, self.network = job, job.network(mesh)
-        self._feeder = Feeder(program_of(self.network))
+        self._feeder = Feeder(self.network.program)
         self._batches = job.batches(job.plan.batch_size * options.replicas)
         self._step = Step(job, self.network, options.all_reduce)
         self._state = self._step.start(job.leaves(self.network).trained)

@@ -1,57 +1,17 @@
-"""The model graph: calls of layers on inputs, named and checked when the `Model` is built."""
+"""A model: calls of layers on inputs, named and checked when the `Model` is built."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from partition.dsl.building import Replay, build, in_order
-from partition.dsl.nodes import Call, Input, Layer, LayerNode, Node, Shape, Value, value_of
+from partition.dsl.calls import Call, Input, Layer, Symbol, value_of
 from partition.dsl.site_names import SiteNames, checked_site_names
 from partition.errors import UsageError, check_name
-
-
-class Graph:
-    """A model as the other packages see it: nodes by name, each after those that it reads."""
-
-    def __init__(self, nodes: Sequence[Node], outputs: str | dict[str, str]) -> None:
-        self.nodes = {node.name: node for node in nodes}
-        self.inputs = [node for node in nodes if not isinstance(node, LayerNode)]
-        self.layers = [node for node in nodes if isinstance(node, LayerNode)]
-        self.running = {n.name: n.wiring.running for n in self.layers if n.wiring.running}
-        self.tied = {node.wiring.tied_to for node in self.layers} - {None}
-        self.edges = {node.name: node.edges for node in self.layers if node.edges}
-        self.bounds = {node.name: node.wiring.bounds for node in self.layers if node.wiring.bounds}
-        self.lookups = {node.name: node.inputs[0] for node in self.layers if node.wiring.looks_up}
-        self.learned = _learned(self.layers)
-        self.outputs = outputs
-        self.output_names = [outputs] if isinstance(outputs, str) else sorted({*outputs.values()})
-        self.key = tuple(nodes), outputs if isinstance(outputs, str) else tuple(outputs.items())
-
-    def sources(self, node: LayerNode) -> list[Node]:
-        return [self.nodes[name] for name in node.inputs]
-
-    def source(self, node: LayerNode) -> Node:
-        """Its first input. A layer without any stands for itself."""
-        return self.nodes[node.inputs[0]] if node.inputs else node
-
-    def map_outputs(self, value_of: Callable[[str], Any]) -> Any:
-        """One value, or a dict of them, as the model's outputs were given."""
-        if isinstance(self.outputs, str):
-            return value_of(self.outputs)
-        return {key: value_of(name) for key, name in self.outputs.items()}
-
-
-def _learned(layers: list[LayerNode]) -> set[str]:
-    """The values that depend on weights, and so have a gradient."""
-    learned, before = set[str](), -1
-    while before < len(learned):  # a state does if its next value does
-        before = len(learned)
-        for node in layers:
-            if node.wiring.weights or not learned.isdisjoint(node.inputs):
-                learned.update(filter(None, [node.name, node.wiring.follows]))
-    return learned
+from partition.ir.dataflow import Dataflow
+from partition.ir.nodes import Shape
 
 
 class Model:
@@ -64,7 +24,7 @@ class Model:
     """
 
     def __init__(
-        self, inputs: Input | Sequence[Input], outputs: Value | Mapping[str, Value]
+        self, inputs: Input | Sequence[Input], outputs: Symbol | Mapping[str, Symbol]
     ) -> None:
         starts = list(inputs) if isinstance(inputs, Sequence) else [inputs]
         ends = [*map(value_of, outputs.values() if isinstance(outputs, Mapping) else [outputs])]
@@ -80,7 +40,7 @@ class Model:
             if y.loop:
                 raise UsageError(f"Model: {_inside(y.name, y.loop.name)}")
         names = [nodes[y].name for y in ends]
-        self._graph = Graph(
+        self.dataflow = Dataflow(
             list(nodes.values()),
             dict(zip(outputs, names, strict=True)) if isinstance(outputs, Mapping) else names[0],
         )
@@ -90,24 +50,24 @@ class Model:
 
     @property
     def num_parameters(self) -> int:
-        return sum(node.num_parameters for node in self._graph.layers)
+        return sum(node.num_parameters for node in self.dataflow.layers)
 
     @property
     def output_shape(self) -> Shape | dict[str, Shape]:
         """Without the batch axis."""
-        return self._graph.map_outputs(lambda name: self._graph.nodes[name].shape)
+        return self.dataflow.map_outputs(lambda name: self.dataflow.nodes[name].shape)
 
     @property
     def layer_names(self) -> list[str]:
         """Each after those that it reads."""
-        return [node.name for node in self._graph.layers]
+        return [node.name for node in self.dataflow.layers]
 
     def edges(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The source site and the target site of each connection of a layer on a graph.
 
         They are in the order of the layer's weights: `kernel[i]` is of `source[i] → target[i]`.
         """
-        graphs = self._graph.edges
+        graphs = self.dataflow.edges
         check_name("edges: layers on a graph", name, graphs)
         return graphs[name].columns.copy(), graphs[name].rows()
 
@@ -124,7 +84,7 @@ class Model:
         {'x': ['APOE', 'TOMM40']}
         """
         named = copy.copy(self)
-        named._site_names = self._site_names | checked_site_names(self._graph.nodes, names)
+        named._site_names = self._site_names | checked_site_names(self.dataflow.nodes, names)
         return named
 
     def with_head(self, after: str, *layers: Layer) -> "Model":
@@ -139,13 +99,13 @@ class Model:
         return _named_like(self, Model(inputs, _chained("with_head", ends[after], layers)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Model) and self._graph.key == other._graph.key
+        return isinstance(other, Model) and self.dataflow.key == other.dataflow.key
 
     def __hash__(self) -> int:
-        return hash(tuple(self._graph.nodes))  # not the layers: a user's callable may not hash
+        return hash(tuple(self.dataflow.nodes))  # not the layers: a user's callable may not hash
 
     def __repr__(self) -> str:
-        nodes = ", ".join(f"{node.name} {node.shape}" for node in self._graph.nodes.values())
+        nodes = ", ".join(f"{node.name} {node.shape}" for node in self.dataflow.nodes.values())
         return f"<Model of {self.num_parameters:,} parameters: {nodes}>"
 
 
@@ -154,10 +114,6 @@ def _inside(name: str, scan: str) -> str:
         f"{name!r} is computed anew at each step of {scan!r}; use one of that Scan's own outputs, "
         f"which are named '{scan}.<key>'"
     )
-
-
-def graph_of(model: Model) -> Graph:
-    return model._graph
 
 
 def sequential(input_shape: Sequence[int], *layers: Layer) -> Model:
@@ -175,7 +131,7 @@ def sequential(input_shape: Sequence[int], *layers: Layer) -> Model:
     return Model(x, _chained("sequential", x, layers))
 
 
-def _chained(place: str, y: Value, layers: Sequence[Layer]) -> Value:
+def _chained(place: str, y: Symbol, layers: Sequence[Layer]) -> Symbol:
     for position, layer in enumerate(layers, 1):
         if type(layer).__name__ == "Scan":
             raise UsageError(
@@ -201,33 +157,33 @@ def with_outputs(model: Model, outputs: str | Sequence[str]) -> Model:
 
 
 def _named_like(old: Model, new: Model) -> Model:
-    before, now = old._graph.nodes, new._graph.nodes
+    before, now = old.dataflow.nodes, new.dataflow.nodes
     kept = (key for key in old._site_names if key in now and now[key].grid == before[key].grid)
     new._site_names = {key: old._site_names[key] for key in kept}
     return new
 
 
 def with_dense_inputs(model: Model) -> Model:
-    graph = model._graph
-    inputs, ends = _replayed(model, graph.output_names, dense=True)
-    return Model(inputs, graph.map_outputs(ends.__getitem__))
+    flow = model.dataflow
+    inputs, ends = _replayed(model, flow.output_names, dense=True)
+    return Model(inputs, flow.map_outputs(ends.__getitem__))
 
 
 def _replayed(
     model: Model, names: Sequence[str], dense: bool = False
-) -> tuple[list[Input], dict[str, Value]]:
+) -> tuple[list[Input], dict[str, Symbol]]:
     """The inputs that some layers need, and those layers' results, to build another model of."""
     inputs = [
         Input(node.shape, node.name, sparse=node.sparse and not dense)
-        for node in model._graph.inputs
+        for node in model.dataflow.inputs
     ]
     replay = Replay(inputs)
-    for node in model._graph.layers:
+    for node in model.dataflow.layers:
         replay.call(node.layer, node.inputs)
     ends = {name: replay.values[name] for name in model.layer_names if name in names}
     needed = in_order(list(ends.values()))
     for name in ends:
-        if loop := model._graph.nodes[name].loop:
+        if loop := model.dataflow.nodes[name].loop:
             raise UsageError(_inside(name, loop.name))
     if not any(x in needed for x in inputs):
         raise UsageError(f"{names[0]!r} depends on no input; name a layer that does")

@@ -19,13 +19,16 @@ MOST_SITES = 100_000_000
 
 @dataclass(frozen=True)
 class Axis:
-    """A window along one axis: tap t of output o reads input `o * stride + t * dilation - low`."""
+    """A window along one axis: tap t of output o reads position `o * stride + t * dilation - low`
+    of the input, in which each site stands `repeat` times."""
 
     inputs: int
     size: int
     stride: int
     dilation: int
     padding: Padding
+    repeat: int = 1
+    shift: int = 0  # by which a circular window is turned
 
     @property
     def extent(self) -> int:
@@ -45,11 +48,11 @@ class Axis:
 
     @property
     def outputs(self) -> int:
-        return (self.inputs + sum(self.pads) - self.extent) // self.stride + 1
+        return (self.inputs * self.repeat + sum(self.pads) - self.extent) // self.stride + 1
 
     def locate(self, padded: np.ndarray) -> np.ndarray:
         """The input at each position of the padded axis, or -1 in the padding."""
-        position = padded - self.pads[0]
+        position = (padded - self.pads[0] + self.shift) // self.repeat
         if self.wraps:
             return position % self.inputs
         return np.where((position >= 0) & (position < self.inputs), position, -1)
@@ -89,16 +92,18 @@ class Window:
         # A window is separable, so the sites' bounding box is widened one axis at a time.
         positions = []
         for a, axis in enumerate(self.axes):
-            narrow = np.moveaxis(read, a, 0)
-            span = (len(narrow) - 1) * axis.stride + 1
-            wide = np.zeros((span + axis.extent - 1, *narrow.shape[1:]), bool)
+            short = np.moveaxis(read, a, 0)
+            span = (len(short) - 1) * axis.stride + 1
+            wide = np.zeros((span + axis.extent - 1, *short.shape[1:]), bool)
             for start in range(0, axis.extent, axis.dilation):
-                wide[start : start + span : axis.stride] |= narrow
+                wide[start : start + span : axis.stride] |= short
             read = np.moveaxis(wide, 0, a)
             positions.append(axis.locate(corner[a] * axis.stride + np.arange(len(wide))))
-        found = self._number([p[i] for p, i in zip(positions, np.nonzero(read), strict=True)])
+        found = self.number([p[i] for p, i in zip(positions, np.nonzero(read), strict=True)])
         found = found[found >= 0]
-        return np.unique(found) if any(axis.wraps for axis in self.axes) else found
+        return (
+            np.unique(found) if any(axis.wraps or axis.repeat > 1 for axis in self.axes) else found
+        )
 
     def taps(self, sites: np.ndarray) -> np.ndarray:
         """[sites, taps]: the input site under each tap, or -1 in the padding."""
@@ -108,9 +113,10 @@ class Window:
             axis.locate(np.add.outer(c * axis.stride, offset * axis.dilation))
             for axis, c, offset in zip(self.axes, coordinates, offsets, strict=True)
         ]
-        return self._number(positions).reshape(len(sites), self.size)
+        return self.number(positions).reshape(len(sites), self.size)
 
-    def _number(self, positions: list[np.ndarray]) -> np.ndarray:
+    def number(self, positions: list[np.ndarray]) -> np.ndarray:
+        """The input sites at those positions along each axis, or -1 if any is."""
         number = positions[0]
         for axis, position in zip(self.axes[1:], positions[1:], strict=True):
             number = np.where((number < 0) | (position < 0), -1, number * axis.inputs + position)

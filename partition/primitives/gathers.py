@@ -1,0 +1,88 @@
+"""Primitives that only copy rows or values."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from partition.ir.connectivity import (
+    Edges,
+    Flat,
+    IndexSet,
+    SameSite,
+)
+from partition.ir.nodes import Node, Shape
+from partition.ir.placement import Split
+from partition.ir.primitive import Primitive
+from partition.primitives.deferred import (
+    buffers,
+    graphs,
+    jnp,
+    lax,
+    ragged,
+)
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from partition.kernels.buffers import Buffer
+    from partition.runtime.context import Context
+    from partition.to_onnx.context import OnnxContext
+
+
+class GatherEnds(Primitive):
+    """For each connection of a graph, the row of its source or of its target."""
+
+    keeps = "nothing"
+    along: Edges
+
+    def __init__(self, graph: Edges, x: Node, sources: bool) -> None:
+        super().__init__((len(graph.columns), x.features), [x], [graph if sources else SameSite()])
+        self.along, self.index = graph, IndexSet(graph)
+        self.sources = self.halo_apart = sources
+
+    def run(self, c: Context, *operands: Buffer) -> Array:
+        end = c.targets
+        if self.sources:
+            graph = ragged.Ragged(**c.reads["graph"])
+            end = ragged.End(graph.sources, graph.source_starts, graph.by_source)
+        return graphs.gather(c.backend, end, *operands)
+
+    def export(self, c: OnnxContext, *operands: str) -> str:
+        ends = self.along.columns if self.sources else self.along.rows()
+        return c.b("Gather", *operands, ends, axis=1)
+
+
+class GatherFlat(Primitive):
+    """All values of its operands, row-major and end to end, in another shape."""
+
+    pointwise, keeps = True, "nothing"
+    reads: tuple[Flat, ...]
+
+    def __init__(self, shape: Shape, *operands: Node) -> None:
+        ends = [*itertools.accumulate(math.prod(x.shape) for x in operands)]
+        spans, size = zip([0, *ends], ends, operands, strict=False), Node("", shape).features
+        super().__init__(
+            shape, operands, [Flat(start, end, x.features, size) for start, end, x in spans]
+        )
+
+    def run(self, c: Context, *operands: Array) -> Array:
+        if c.place.split is Split.NONE:
+            y = jnp.concatenate([lax.collapse(x, 1) for x in operands], -1)
+            return y.reshape(len(y), *self.shape)
+        values = (
+            c.tables["sites"][:, None] * self.features + lax.iota(jnp.int32, self.features)[None]
+        )
+        pieces = []
+        for i, (span, x) in enumerate(zip(self.reads, operands, strict=True)):
+            sites = c.tables["links"][str(i)]["taps"]
+            rows = sites * span.features + (values - span.start) % span.features
+            pieces.append(buffers.take(lax.collapse(x, 0, 2), jnp.where(sites >= 0, rows, -1)))
+        return reduce(operator.add, pieces)
+
+    def export(self, c: OnnxContext, *operands: str) -> str:
+        joined = c.b("Concat", *(c.b("Flatten", x) for x in operands), axis=1)
+        return c.b.reshape(joined, self.sites, self.features)

@@ -1,0 +1,152 @@
+"""Sums over all rows of a value, and over all examples. Padding counts in none."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from partition.ir.connectivity import (
+    SameSite,
+)
+from partition.ir.layouts import Value
+from partition.ir.moves import Sum
+from partition.ir.nodes import Node, Param
+from partition.ir.operations import Inner
+from partition.ir.parts import Parts, cut_line, lone
+from partition.ir.placement import Choice, Placement, Split, Work
+from partition.ir.primitive import Primitive
+from partition.primitives.deferred import (
+    graphs,
+    jnp,
+    lax,
+)
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from partition.ir.lowering import Lowering
+    from partition.runtime.context import Context
+    from partition.to_onnx.context import OnnxContext
+
+
+class Running(NamedTuple):
+    """A statistic's running average, which takes its place in inference."""
+
+    name: str
+    start: float
+    momentum: float
+
+
+class Total(Primitive):
+    """The "sum", "mean" or "max" over an example's sites: a vector, which every device gets. It has
+    a value for each feature, or for each of that many equal `groups` of them.
+
+    With `running`, it is a mean over the examples of all replicas too. With `per_site` it is over
+    those alone, and has the shape of x. Equal maxima share the gradient.
+    """
+
+    def __init__(
+        self,
+        x: Node,
+        how: str = "mean",
+        *,
+        groups: int | None = None,
+        running: Running | None = None,
+        per_site: bool = False,
+    ) -> None:
+        super().__init__(x.shape if per_site else (groups or x.features,), [x], [SameSite()])
+        self.how, self.average, self.per_site = how, running, per_site
+        self.keeps = "inputs" if how == "max" else "nothing"
+        if running:
+            shape, per = x.shape[len(x.grid) :], "site" if per_site else "layer"
+            self.params = {running.name: Param(shape, per, running.start, running=True)}
+            self.batched = False
+
+    def reads_own_site(self, position: int) -> bool:
+        return self.per_site
+
+    def splits(self, whole: bool, tied: bool) -> tuple[Split, ...]:
+        return (Split.OUTPUTS,) if self.per_site else (Split.INPUTS, Split.BATCH)
+
+    def following(self, choice: Choice) -> Choice:
+        if self.per_site:
+            return super().following(choice)
+        devices = len(choice.parts.counts)
+        split = Split.BATCH if choice.split is Split.BATCH else Split.INPUTS
+        return Choice(
+            split,
+            Parts(cut_line(self.sites, devices), devices),
+            choice.parts.rows(self.source.index),
+        )
+
+    def divide(self, choice: Choice, homes: Parts, above: Parts | None) -> Work:
+        sites, devices = self.source.sites, len(homes.counts)
+        if self.per_site:
+            return super().divide(choice, homes, above)
+        if choice.split is Split.BATCH:
+            return Work(lone(sites), [SameSite()], everywhere=not self.batched)
+        rows = choice.work or above or Parts(cut_line(sites, devices), devices)
+        return Work(rows, [SameSite()], everywhere=True)
+
+    def inner(self, place: Placement, result: Value, lowering: Lowering) -> Inner:
+        if place.result_parts:
+            return Inner()
+        first = lowering.move(Sum, result, result, "inner", self.how == "max")
+        both = replace(result, rows=2 * result.rows)  # the maxima's sum and their number
+        return Inner((first, lowering.move(Sum, both, both, "inner"))[: 1 + (self.how == "max")])
+
+    @property
+    def multiply_adds(self) -> float:
+        return self.source.sites * self.source.features
+
+    @property
+    def _count(self) -> int:
+        """Of one example's values, in each result."""
+        return math.prod(self.source.shape) // math.prod(self.shape)
+
+    def run(self, c: Context, *operands: Array) -> Array:
+        (x,), average = operands, self.average
+        if average and not c.measuring:
+            y = c.weights[average.name].reshape(-1, self.features, 1)
+        elif average:
+            count = c.batch.total * self._count
+            y = c.move(c.batch.sum(c.clear_padding(x) if self.per_site else self._sum(c, x)))
+            y = y / float(count)
+            # A single value, as in an epoch's last batch, says nothing of the variance.
+            before, rate = c.weights[average.name], (1 - average.momentum) * (count > 1)
+            now = lax.stop_gradient(y).reshape(before.shape)
+            c.running[average.name] = before + rate * (now - before)
+            y = c.batch.for_each_replica(y)  # so that its gradient is summed once
+        elif self.how == "max":
+            y = self._largest(c, x)
+        else:
+            y = c.move(self._sum(c, x)) / float(self._count if self.how == "mean" else 1)
+        return y if c.place.result_parts else y[:, 0].T
+
+    def _own(self, c: Context, x: Array, fill: float) -> Array:
+        """[row, result, feature of its group, example]"""
+        if c.place.work.padded:
+            x = jnp.where(c.tables["work"][:, None, None] >= 0, x, fill)
+        return x.reshape(len(x), self.sites, x.shape[1] // self.sites, x.shape[2])
+
+    def _sum(self, c: Context, x: Array) -> Array:
+        return self._own(c, x, 0).sum(0).sum(1, keepdims=True)
+
+    def _largest(self, c: Context, x: Array) -> Array:
+        copy = self._own(c, graphs.for_comparing(c.backend, x), -np.inf)
+        wins = (copy == c.move(copy.max((0, 2), keepdims=True))).reshape(x.shape)
+        both = c.move(
+            jnp.stack([self._sum(c, jnp.where(wins, y, 0)) for y in (x, jnp.ones_like(x))])
+        )
+        return both[0] / lax.stop_gradient(both[1])
+
+    def export(self, c: OnnxContext, *operands: str) -> str:
+        if self.average:
+            return c.b.constant(c.weight(self.average.name))
+        x = c.b.reshape(operands[0], self.source.sites, self.sites, -1)
+        return c.b.reshape(
+            c.b(f"Reduce{self.how.capitalize()}", x, [1, 3], keepdims=0), self.sites, 1
+        )
