@@ -84,6 +84,8 @@ class Lowering:
                 if node.adds and move.source.learned and not output:
                     move = replace(move, echoes=(move.source.layout, *way) in ways)
                     ways.add((move.source.layout, *way))
+                if isinstance(move, AllGather):
+                    move = replace(move, again=(*key[:-1], True) in made)
                 made[key] = move
                 operations.append(move)
             return made[key].result

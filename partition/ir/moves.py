@@ -138,15 +138,16 @@ class AllGather(Move):
 
     parts: Parts
     final: bool  # whether they are a model's output, whose gradient all devices then have
+    again: bool = False  # whether they were gathered as an output before. XLA then sends them once
 
     def _once(self, batch: int) -> list[Transfer]:
         parts, site = self.parts, self._site(batch)
         backward = self.returns and not self.final
         needed, sent = len(parts.owners) * site, parts.size * self.devices * site
         if parts.mostly_padding:
-            return summed(needed, self.devices) * (1 + backward)
+            return summed(needed, self.devices) * (backward + (not self.again))
         forward = _gathered(needed, sent, self.devices, self._width)
-        return [forward, *[_scattered(needed, sent)] * backward]
+        return [forward] * (not self.again) + [_scattered(needed, sent)] * backward
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import partition as pt
 from partition.data import Batches, Examples, Labels, Position, open_data
 
-GRAPH = pt.sequential((2, 1), pt.Dense(3))._graph
+GRAPH = pt.sequential((2, 1), pt.Dense(3)).dataflow
 X, Y = np.arange(10.0).reshape(5, 2), np.array([0, 1, 2, 1, 0])
 
 

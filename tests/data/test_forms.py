@@ -158,7 +158,7 @@ def test_a_stored_array_is_never_read_whole(tmp_path):
         file.create_dataset("x_train", (10**6, 512, 512), "f4", chunks=(1, 512, 512))
         file["y_train"] = np.arange(10**6) % 3
     source = open_data(tmp_path / "huge.h5", "data")["train"]
-    graph = pt.sequential((512, 512, 1), pt.Dense(3))._graph
+    graph = pt.sequential((512, 512, 1), pt.Dense(3)).dataflow
     found = Examples(pickle.loads(pickle.dumps(source)), graph, "data", Labels("classes", (3,)))
     batch = found[np.array([4, 999_999])]
     assert (batch["x"].shape, batch["y"].tolist()) == ((2, 512, 512, 1), [1, 0])
@@ -258,7 +258,7 @@ def test_a_jax_array_and_a_files_names_in_a_dict():
 
 def test_a_lone_input_has_one_shape_under_both_names():
     x = pt.Input((4, 3, 1), "image")
-    source, graph = open_data(X[..., 0], "data")["train"], pt.Model(x, pt.Dense(1)(x))._graph
+    source, graph = open_data(X[..., 0], "data")["train"], pt.Model(x, pt.Dense(1)(x)).dataflow
     batch = Examples(source, graph, "data", None)[np.arange(2)]
     assert batch["x"].shape == batch["image"].shape == (2, 4, 3, 1)
 

@@ -240,7 +240,7 @@ def test_a_plan_that_has_only_the_name_of_gelu_opens_with_its_model(tmp_path):
 
 def test_a_relu_that_ends_at_six(tmp_path):
     path = edited(tmp_path, "volume", lambda layers: layers[2]["config"].update(max_value=6.0))
-    assert pt.from_keras(path)[0]._graph.layers[-1].layer.activation == "relu6"
+    assert pt.from_keras(path)[0].dataflow.layers[-1].layer.activation == "relu6"
 
 
 @pytest.mark.parametrize("name", ["padded", "padded_keras3"])

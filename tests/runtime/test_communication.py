@@ -62,6 +62,15 @@ def test_a_value_that_two_layers_gather_is_counted_once():
     assert moved_bytes(plan) == plan.summary()["sent_bytes"]
 
 
+@pytest.mark.parametrize("owners", [np.arange(6) % 3, np.zeros(6, int)])
+def test_an_output_that_a_layer_gathers_too_is_counted_once(owners):
+    x = pt.Input((4,))
+    y = pt.Dense(6, name="y")(x)
+    model = pt.Model(x, {"y": y, "z": pt.Dense(3, name="z")(y)})
+    plan = pt.plan(model, 3, 2, owners={"y": owners, "z": np.arange(3)})
+    assert moved_bytes(plan) == plan.summary()["sent_bytes"]
+
+
 def test_no_layer_gathers_its_input():
     ring = sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(600, 600))
     x = pt.Input((600, 2))
