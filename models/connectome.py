@@ -33,7 +33,7 @@ def cell(graph: Any, types: Any = None) -> pt.Model:
     rate = for_each("rate", len(kinds), 0.4, groups=kind, bounds=(0.02, 1))
     rest = for_each("rest", len(kinds), 0.1, groups=kind)
     v, drive = pt.Input((cells, 1), name="v"), pt.Input((cells, 1), name="drive")
-    synapses = pt.Multiply()(strength, pt.Constant(calm * graph.data[:, None]))
+    synapses = pt.Multiply()(strength, pt.Constant(calm * graph))
     current = pt.Propagate(graph, name="current")(pt.Activation("relu")(v), synapses)
     change = pt.Add()(current, rest, drive, pt.Rescale(-1)(v))
     return pt.Model([v, drive], {"v": pt.Add()(v, pt.Multiply()(rate, change))})

@@ -44,7 +44,7 @@ def build(
 ) -> pt.Model:
     """A connection starts as the step between its ends' `places`, or else as the graph's value."""
     graph = square("meshgraphnet: graph", graph)
-    start = graph.data[:, None]
+    start = graph
     if places is not None:
         if (places := np.asarray(places, float)).shape[:-1] != graph.shape[:1]:
             wanted = f"({graph.shape[0]}, dimensions)"

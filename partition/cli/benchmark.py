@@ -9,14 +9,7 @@ from typer import Argument, Option
 
 import partition as pt
 from partition.cli.imports import import_jax
-from partition.cli.options import (
-    AsJson,
-    BatchSize,
-    Dtype,
-    KernelName,
-    OwnModel,
-    given_or,
-)
+from partition.cli.options import AsJson, BatchSize, Dtype, KernelName, OwnModel, given_or
 from partition.errors import UsageError, whole_number
 
 

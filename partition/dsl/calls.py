@@ -2,13 +2,13 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from partition.dsl import arguments
-from partition.errors import UsageError, whole_number
+from partition.errors import UsageError, check_name, whole_number
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node, Shape
 from partition.ir.primitive import Primitive
@@ -20,14 +20,19 @@ MOST_IDS = 2_000_000_000
 class Layer:
     """An immutable description. Each call of it on a value makes a node with weights of its own."""
 
-    name: str | None = field(default=None, kw_only=True)
+    name: arguments.Name = field(default=None, kw_only=True)
 
     # The least and the most inputs, and the same in words.
     _takes: ClassVar[tuple[int, float, str]] = 1, 1, "one (pt.Concat joins several)"
     _looks_up: ClassVar[bool] = False  # whether it can read a sparse input
 
     def __post_init__(self) -> None:
-        self._check()
+        for each in fields(self):
+            place, value = f"{self._place}: {each.name}", getattr(self, each.name)
+            if get_origin(each.type) is Literal:
+                check_name(place, value, get_args(each.type))
+            for check in getattr(each.type, "__metadata__", ()):
+                object.__setattr__(self, each.name, check(place, value))
 
     def __call__(self, *inputs: "Symbol | Layer | Sequence[Symbol | Layer]") -> "Symbol":
         listed = len(inputs) == 1 and isinstance(inputs[0], list | tuple)
@@ -53,11 +58,6 @@ class Layer:
     @property
     def _place(self) -> str:
         return type(self).__name__ + (f" {self.name!r}" if self.name else "")
-
-    def _check(self, **checks: Callable[[str, Any], Any]) -> None:
-        for argument, check in {"name": arguments.name, **checks}.items():
-            value = check(f"{self._place}: {argument}", getattr(self, argument))
-            object.__setattr__(self, argument, value)
 
     def _expand(self, *sources: Any) -> Primitive:
         """Its result, as primitives of the `Node`s that it is called on."""

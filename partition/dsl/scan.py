@@ -5,10 +5,10 @@ from typing import Any
 
 from partition.dsl import arguments
 from partition.dsl.calls import Call, ScanCall, Symbol, as_value
-from partition.dsl.layers.loops import ScanInput, ScanOutput, ScanVectors, checked_steps
+from partition.dsl.layers.loops import MOST_STEPS, ScanInput, ScanOutput, ScanVectors
 from partition.dsl.layers.reshaping import Reshape
 from partition.dsl.models import Model
-from partition.errors import UsageError, check_name
+from partition.errors import UsageError, check_name, whole_number
 from partition.ir.dataflow import Dataflow
 
 
@@ -38,7 +38,7 @@ class Scan:
         place = self._place
         arguments.name("Scan: name", self.name)
         arguments.flag(f"{place}: return_sequences", self.return_sequences)
-        checked_steps(f"{place}: steps", self.steps)
+        whole_number(f"{place}: steps", self.steps, most=MOST_STEPS)
         if not isinstance(self.cell, Model) or isinstance(self.cell.dataflow.outputs, str):
             raise UsageError(
                 f"{place}: cell is {self.cell!r}; give a pt.Model with a dict of outputs, in which "

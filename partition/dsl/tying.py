@@ -15,11 +15,11 @@ from partition.ir.primitive import Primitive
 class Tieable(Layer):
     """Its expansion is one primitive."""
 
-    tied_to: str | None = field(default=None, kw_only=True)
+    tied_to: arguments.Name = field(default=None, kw_only=True)
 
     def _expand_among(self, earlier: Mapping[str, LayerNode], *sources: Node) -> Primitive:
         own = self._expand(*sources)
-        if arguments.name("tied_to", self.tied_to) is None:
+        if self.tied_to is None:
             return own
         holder = self._holder(earlier).result
         if own.source.sparse or holder.source.sparse:

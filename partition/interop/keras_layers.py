@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from partition.dsl import layers
-from partition.dsl.arguments import JaxFunction, window
+from partition.dsl.arguments import JaxFunction
 from partition.dsl.calls import Layer
+from partition.dsl.grids import window
 from partition.errors import UsageError, check_name
 from partition.ir.nodes import Shape
 

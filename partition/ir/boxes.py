@@ -11,8 +11,6 @@ from partition.ir.links import Link
 from partition.ir.tables import Recipe, Tables, slots_in_buffer
 from partition.kernels.protocol import Geometry
 
-_MOST_SPARE = 1.25  # a box may hold this many times the sites of the largest part
-
 
 @dataclass(frozen=True)
 class Boxes:
@@ -31,8 +29,9 @@ class Boxes:
         return self.link.readers.boxes(self._window.grid)
 
     @property
-    def fit(self) -> bool:
-        return math.prod(self._bounds[1]) <= _MOST_SPARE * self.link.readers.size
+    def spare(self) -> float:
+        """The box's sites over those of the largest part."""
+        return math.prod(self._bounds[1]) / self.link.readers.size
 
     @property
     def _whole(self) -> bool:

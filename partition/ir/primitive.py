@@ -14,6 +14,7 @@ from partition.ir.connectivity import Connectivity, Edges, Incoming, SameSite, W
 from partition.ir.nodes import Node, Param, Repetition, Shape
 from partition.ir.operations import Inner
 from partition.ir.placement import Choice, Split, Work
+from partition.kernels.protocol import Workspace
 
 if TYPE_CHECKING:
     from partition.ir.arrays import RowData
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from partition.ir.parts import Parts
     from partition.ir.placement import Placement
     from partition.ir.tables import Tables
-    from partition.kernels.protocol import Workspace
     from partition.runtime.context import Context
     from partition.to_onnx.context import OnnxContext
 
@@ -142,9 +142,9 @@ class Primitive(Node):
     def kept(self, place: Placement) -> Keeps:
         return self.keeps
 
-    def workspace(self, compute: Compute, target: Target) -> Workspace | None:
+    def workspace(self, compute: Compute, target: Target) -> Workspace:
         """What a kernel holds for it, besides its operands and its result."""
-        return None
+        return Workspace()
 
     def run(self, c: Context, *operands: Any) -> Any:
         """On one device. Operands are `[site, feature, batch]`, with their halo. The result lies in

@@ -103,7 +103,7 @@ class Workspace(NamedTuple):
     """What a back end holds for a product, beside its operands and results."""
 
     values: int = 0  # while it runs
-    windowed: bool = True  # whether it reads each window by itself
+    spare: float = 0  # of a convolution on a box: the sites computed for each that is needed
     looped: bool = False  # a loop makes the weights' gradient, which XLA then holds all step long
 
 
@@ -112,8 +112,8 @@ class KernelCosts(Protocol):
     def window_passes(self) -> float:
         """How often the values under a window cross the memory bus, for each site that reads."""
 
-    def convolves(self, product: ProductSizes) -> bool:
-        """Whether XLA's convolution is quicker, for a kernel that all sites share."""
+    def convolves(self, batch: int, spare: float) -> bool:
+        """Whether XLA's convolution is quicker for a shared kernel, despite its spare sites."""
 
     def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
         """Tables of its own: the size of each, and how it follows from the connections' ends."""

@@ -1,26 +1,13 @@
 """Products with a trained kernel, which end in a bias and an activation."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from partition.ir.connectivity import (
-    SameSite,
-)
+from partition.ir.connectivity import SameSite
 from partition.ir.nodes import Node, Param, Shape
 from partition.ir.placement import Placement
 from partition.ir.primitive import Keeps, Primitive
-from partition.primitives.deferred import (
-    jnp,
-    operations,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jnp, kernels
 
 
 class Affine(Primitive):
@@ -61,9 +48,9 @@ class RowProduct(Affine):
         (x,), kernel, rectifies = operands, c.weights["kernel"], self.rectifies(c.place)
         bias = c.weights.get("bias", jnp.zeros(self.features, kernel.dtype))
         fused = rectifies and not c.place.parts.padded  # which must be cleared afterwards
-        y = operations.linear_product(c.backend, x, kernel, bias, fused)
+        y = kernels.linear_product(c.backend, x, kernel, bias, fused)
         y = c.activate(None if rectifies else self.activation, y)
-        return operations.rectified(c.backend, y) if rectifies and not fused else y
+        return kernels.rectified(c.backend, y) if rectifies and not fused else y
 
     def export_product(self, c: OnnxContext, x: str) -> str:
         return c.b("MatMul", x, c.weights["kernel"])

@@ -17,15 +17,13 @@ class _Deferred:
 if TYPE_CHECKING:
     import jax
     import jax.numpy as jnp
-    from jax import lax
+    from jax import Array, lax
 
-    from partition.kernels import buffers, graphs, norms, operations, ragged, sitewise, varying
+    from partition.kernels import interface as kernels
+    from partition.kernels.buffers import Buffer
+    from partition.runtime.context import Context
+    from partition.to_onnx.context import OnnxContext
 else:
+    Array = Buffer = Context = OnnxContext = Any
     jax, jnp, lax = map(_Deferred, ("jax", "jax.numpy", "jax.lax"))
-    buffers, graphs, norms, operations, ragged, sitewise, varying = (
-        _Deferred(f"partition.kernels.{name}")
-        for name in ("buffers", "graphs", "norms", "operations", "ragged", "sitewise", "varying")
-    )
-
-__all__ = ["buffers", "graphs", "jax", "jnp", "lax", "norms", "operations"]
-__all__ += ["ragged", "sitewise", "varying"]
+    kernels = _Deferred("partition.kernels.interface")

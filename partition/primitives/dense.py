@@ -1,39 +1,22 @@
 """The product in which each output reads all of the input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from partition.ir.connectivity import (
-    Everything,
-    SameSite,
-)
+from partition.ir.connectivity import Everything, SameSite
 from partition.ir.feature_groups import repeat
 from partition.ir.layouts import Layout, Value
+from partition.ir.lowering import Lowering
 from partition.ir.moves import Scatter, Sum
 from partition.ir.nodes import Node, Param
 from partition.ir.operations import Inner
 from partition.ir.parts import Parts, cut_line
 from partition.ir.placement import Choice, Placement, Split, Work
 from partition.primitives.affine import Affine
-from partition.primitives.deferred import (
-    buffers,
-    graphs,
-    jnp,
-    lax,
-    operations,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.ir.lowering import Lowering
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jnp, kernels, lax
 
 
 class DenseProduct(Affine):
@@ -81,7 +64,7 @@ class DenseProduct(Affine):
             sums = self._own_sums(c, x)
             if bias is not None:  # each feature's is added once, by its owner
                 spread = jnp.broadcast_to(bias[:, None], (len(bias), sums.shape[1]))
-                sums = buffers.add_at(sums, c.tables["sites"], spread)
+                sums = kernels.add_at(sums, c.tables["sites"], spread)
             return c.activate(self.activation, c.move(sums).T)
         return c.activate(self.activation, (y if bias is None else y + bias[:, None])[:, None])
 
@@ -89,11 +72,11 @@ class DenseProduct(Affine):
         """[feature, batch], over the inputs whose rows of the kernel this device has."""
         if self.source.sparse:
             rows, values = c.weights["kernel"][:, :, None], x.values.reshape(-1, 1, 1)
-            return graphs.propagate(c.backend, x.own_graph(), rows, values)[:, :, 0].T
+            return kernels.propagate(c.backend, x.own_graph(), rows, values)[:, :, 0].T
         if (groups := c.place.groups) > 1:
             by_group = x.reshape(len(x) * groups, x.shape[1] // groups, x.shape[2])
             sites = c.reads["taps"][:, 0]
-            x = buffers.take(by_group, jnp.where(sites >= 0, sites * groups + c.groups, -1))
+            x = kernels.take(by_group, jnp.where(sites >= 0, sites * groups + c.groups, -1))
         elif c.place.work.padded:  # what the padding holds would give its weights a gradient
             x = jnp.where(c.tables["work"][:, None, None] >= 0, x, 0)
         return self._times_kernel(c, "if,ib->fb", lax.collapse(x, 0, 2))
@@ -103,17 +86,17 @@ class DenseProduct(Affine):
         kernel, own = c.weights["kernel"], c.place.split is Split.OUTPUTS
         if not c.narrow:
             kernel = kernel if own else lax.collapse(kernel, 0, 2)
-            return operations.dense_product(c.backend, sums, kernel, x)
+            return kernels.dense_product(c.backend, sums, kernel, x)
         x = (x.T if ",bi" in sums else x).astype(jnp.float32)[None]
         table, bias = (
             jnp.zeros((len(kernel), 1), jnp.int32),
             jnp.zeros_like(kernel[:, 0, 0], x.dtype),
         )
-        y = operations.narrow_product(c.backend, table, x, kernel, bias, batch_first=False)
+        y = kernels.narrow_product(c.backend, table, x, kernel, bias, batch_first=False)
         y = lax.collapse(y, 0, 2)[: c.place.parts.size if own else self.sites]
         if c.scale is None:
             return y
-        return y * (buffers.take(c.scale, c.tables["sites"]) if own else c.scale)[:, None]
+        return y * (kernels.take(c.scale, c.tables["sites"]) if own else c.scale)[:, None]
 
     def export_product(self, c: OnnxContext, x: str) -> str:
         b, kernel = c.b, c.weights["kernel"]

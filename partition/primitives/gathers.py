@@ -1,36 +1,15 @@
 """Primitives that only copy rows or values."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
 from functools import reduce
-from typing import TYPE_CHECKING
 
-from partition.ir.connectivity import (
-    Edges,
-    Flat,
-    IndexSet,
-    SameSite,
-)
+from partition.ir.connectivity import Edges, Flat, IndexSet, SameSite
 from partition.ir.nodes import Node, Shape
 from partition.ir.placement import Split
 from partition.ir.primitive import Primitive
-from partition.primitives.deferred import (
-    buffers,
-    graphs,
-    jnp,
-    lax,
-    ragged,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.kernels.buffers import Buffer
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Buffer, Context, OnnxContext, jnp, kernels, lax
 
 
 class GatherEnds(Primitive):
@@ -47,9 +26,9 @@ class GatherEnds(Primitive):
     def run(self, c: Context, *operands: Buffer) -> Array:
         end = c.targets
         if self.sources:
-            graph = ragged.Ragged(**c.reads["graph"])
-            end = ragged.End(graph.sources, graph.source_starts, graph.by_source)
-        return graphs.gather(c.backend, end, *operands)
+            graph = kernels.Ragged(**c.reads["graph"])
+            end = kernels.End(graph.sources, graph.source_starts, graph.by_source)
+        return kernels.gather(c.backend, end, *operands)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         ends = self.along.columns if self.sources else self.along.rows()
@@ -80,7 +59,7 @@ class GatherFlat(Primitive):
         for i, (span, x) in enumerate(zip(self.reads, operands, strict=True)):
             sites = c.tables["links"][str(i)]["taps"]
             rows = sites * span.features + (values - span.start) % span.features
-            pieces.append(buffers.take(lax.collapse(x, 0, 2), jnp.where(sites >= 0, rows, -1)))
+            pieces.append(kernels.take(lax.collapse(x, 0, 2), jnp.where(sites >= 0, rows, -1)))
         return reduce(operator.add, pieces)
 
     def export(self, c: OnnxContext, *operands: str) -> str:

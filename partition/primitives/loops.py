@@ -4,28 +4,14 @@ In a part of a sequence, the steps follow each other and the padding comes last.
 `[step, site, feature, batch]`, each step has its own padding.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from partition.ir.connectivity import (
-    IndexSet,
-    SameSite,
-)
+from partition.ir.connectivity import IndexSet, SameSite
 from partition.ir.nodes import Node, Repetition, Shape
 from partition.ir.parts import Parts
 from partition.ir.placement import Choice, Work
 from partition.ir.primitive import Primitive
-from partition.primitives.deferred import (
-    buffers,
-    jnp,
-    lax,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.runtime.context import Context
+from partition.primitives.deferred import Array, Context, jnp, kernels, lax
 
 
 class EnterLoop(Primitive):
@@ -57,7 +43,7 @@ class EnterLoop(Primitive):
         real = c.tables["sites"] >= 0
         starts = lax.iota(jnp.int32, steps) * real.sum(dtype=jnp.int32)
         rows = starts[:, None] + lax.iota(jnp.int32, shape[0])[None]
-        return buffers.take(x, jnp.where(real[None], rows, -1))
+        return kernels.take(x, jnp.where(real[None], rows, -1))
 
 
 class LeaveLoop(Primitive):
@@ -89,4 +75,4 @@ class LeaveLoop(Primitive):
         real = c.tables["sites"] >= 0
         each = jnp.maximum(real.sum(dtype=jnp.int32) // self.border.steps, 1)
         step, slot = divmod(lax.iota(jnp.int32, len(rows)), each)
-        return buffers.take(rows, jnp.where(real, step * x.shape[1] + slot, -1))
+        return kernels.take(rows, jnp.where(real, step * x.shape[1] + slot, -1))

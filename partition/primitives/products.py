@@ -1,24 +1,19 @@
 """Products through a table of connections: along a window or a graph, forwards or transposed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from partition.ir.boxes import Boxes
-from partition.ir.connectivity import (
-    Edges,
-    SameSite,
-    Window,
-)
+from partition.ir.connectivity import Edges, SameSite, Window
 from partition.ir.feature_groups import repeat, units_of_a_site
 from partition.ir.hubs import Targets, units_of
 from partition.ir.layouts import Layout, Value
 from partition.ir.links import Link
+from partition.ir.lowering import Lowering
 from partition.ir.moves import SendBack
 from partition.ir.nodes import Node, Param
 from partition.ir.operations import Compute, Inner, Target
@@ -29,20 +24,7 @@ from partition.ir.tables import Recipe, Tables
 from partition.kernels.cuda.schedule import window_ends
 from partition.kernels.protocol import ProductSizes, Workspace
 from partition.primitives.affine import Affine
-from partition.primitives.deferred import (
-    buffers,
-    jnp,
-    lax,
-    operations,
-    varying,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.ir.lowering import Lowering
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jnp, kernels, lax
 
 _SHORT_VALUES, _LONG_VALUES = 256, 1 << 15  # of a window and of its input, for one example
 
@@ -73,8 +55,8 @@ class _Tabled(Affine):
         if not self.shares_kernel or compute.place.split is Split.FEATURES:
             return None
         boxes = Boxes(self._link(compute)[1])
-        quicker = target.costs.convolves(self._sizes(compute, target.batch))
-        return boxes if quicker and boxes.fit else None
+        quicker = target.costs.convolves(compute.result.examples(target.batch), boxes.spare)
+        return boxes if quicker else None
 
     def tables(self, compute: Compute, target: Target, usual: Tables) -> Tables:
         (key, _), sizes = self._link(compute), self._sizes(compute, target.batch)
@@ -100,14 +82,14 @@ class _Tabled(Affine):
             return target.costs.workspace(sizes)
         box = boxes.geometry
         values = math.prod(box.inputs) * sizes.channels + math.prod(box.outputs) * sizes.features
-        return Workspace(values * sizes.batch, windowed=False)
+        return Workspace(values * sizes.batch, spare=boxes.spare)
 
     def _table(self, c: Context) -> tuple[Any, Any]:
         """With the geometry of its boxes, if it has any."""
         tables = c.tables["links"][self._link(c.compute)[0]]
         if boxes := self._boxes(c.compute, c.target):
             return (tables.get("into_box"), tables.get("out_of_box")), boxes.geometry
-        return operations.table_of(tables), None
+        return kernels.table_of(tables), None
 
 
 def _schedule(order: Any, ends: tuple[Recipe, ...], sites: int, inputs: int, device: int) -> Any:
@@ -172,9 +154,9 @@ class Product(_Tabled):
         kernel = kernel.reshape(-1, *kernel.shape[-2:]) if self.shares_kernel else kernel
         (table, boxes), batch_first = self._table(c), c.compute.links[0].batch_first
         if boxes and batch_first:
-            x, batch_first = operations.transpose(c.backend, x.astype(jnp.float32)), False
-        product: Any = partial(operations.local_product, boxes=boxes)
-        product = operations.narrow_product if c.narrow else product
+            x, batch_first = kernels.transpose(c.backend, x.astype(jnp.float32)), False
+        product: Any = partial(kernels.local_product, boxes=boxes)
+        product = kernels.narrow_product if c.narrow else product
         product = partial(product, c.backend, table, x, batch_first=batch_first)
         if not (c.narrow or inner.link):
             if not self.rectifies(place):
@@ -184,15 +166,15 @@ class Product(_Tabled):
 
         if self.shares_kernel:
             by_group = jnp.moveaxis(kernel.reshape(*kernel.shape[:2], place.groups, -1), 2, 0)
-            kernel = buffers.take(by_group, c.groups)
+            kernel = kernels.take(by_group, c.groups)
         y = product(kernel, jnp.zeros((place.work.size, kernel.shape[-1]), bias.dtype))
         if inner.buffer:  # the units' results go to their sites
             taps = c.tables["links"]["inner"]["taps"]
             if place.adds_to:
-                sums = varying.zeros((inner.buffer.rows, *y.shape[1:]), y)
-                y = c.move(buffers.add_at(sums, taps[:, 0], y.astype(sums.dtype)))
+                sums = kernels.zeros((inner.buffer.rows, *y.shape[1:]), y)
+                y = c.move(kernels.add_at(sums, taps[:, 0], y.astype(sums.dtype)))
             else:
-                y = lax.collapse(buffers.take(c.move(y), taps), 1, 3)
+                y = lax.collapse(kernels.take(c.move(y), taps), 1, 3)
         return c.activate(self.activation, c.scaled(y) + bias[:, :, None])
 
     def export_product(self, c: OnnxContext, x: str) -> str:
@@ -267,7 +249,7 @@ class TransposedProduct(_Tabled):
         if c.narrow:  # which the portable kernel widens a block at a time
             backend, table, x = backend.portable, c.tables["links"]["inner"]["taps"], c.scaled(x)
         kernel = self._kernel(c.weights["kernel"])
-        y = c.move(operations.transposed_product(backend, table, x, kernel, sums.rows, boxes))
+        y = c.move(kernels.transposed_product(backend, table, x, kernel, sums.rows, boxes))
         if "bias" in self.params:
             y += c.weights["bias"].reshape(-1, self.features, 1)
         return c.activate(self.activation, y)

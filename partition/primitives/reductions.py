@@ -1,32 +1,11 @@
 """Primitives that sum up what each site reads, through a window or along a graph."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from partition.ir.connectivity import (
-    Edges,
-    Incoming,
-    IndexSet,
-    Window,
-)
+from partition.ir.connectivity import Edges, Incoming, IndexSet, Window
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives.deferred import (
-    graphs,
-    jax,
-    jnp,
-    operations,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.kernels.buffers import Buffer
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Buffer, Context, OnnxContext, jax, jnp, kernels
 
 
 class ReduceWindow(Primitive):
@@ -43,9 +22,9 @@ class ReduceWindow(Primitive):
     def run(self, c: Context, *operands: Buffer) -> Array:
         (x,), taps = operands, c.reads["taps"]
         if self.how == "max":
-            return c.clear_padding(operations.max_pool(c.backend, taps, x))
+            return c.clear_padding(kernels.max_pool(c.backend, taps, x))
         x = jax.tree.map(jnp.square, x) if self.how == "squares" else x
-        sums = operations.sum_pool(c.backend, taps, x)
+        sums = kernels.sum_pool(c.backend, taps, x)
         return sums / self.window.size if self.how == "mean" else sums
 
     def export(self, c: OnnxContext, *operands: str) -> str:
@@ -66,8 +45,8 @@ class ReduceConnections(Primitive):
 
     def run(self, c: Context, *operands: Array) -> Array:
         if self.how == "max":
-            return graphs.largest(c.backend, c.targets, *operands)
-        sums = graphs.aggregate(c.backend, c.targets, *operands)
+            return kernels.largest(c.backend, c.targets, *operands)
+        sums = kernels.aggregate(c.backend, c.targets, *operands)
         if self.how == "sum":
             return sums
         return sums / jnp.maximum(jnp.diff(c.targets.starts), 1).astype(sums.dtype)[:, None, None]
@@ -89,7 +68,7 @@ class Softmax(Primitive):
         self.along, self.index = graph, IndexSet(graph)
 
     def run(self, c: Context, *operands: Array) -> Array:
-        return graphs.softmax(c.backend, c.targets, *operands)
+        return kernels.softmax(c.backend, c.targets, *operands)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         b, (e,), targets = c.b, operands, self.along.rows()

@@ -1,31 +1,13 @@
 """Functions of single rows, and of whole examples."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from partition.ir.connectivity import (
-    Everything,
-    SameSite,
-)
+from partition.ir.connectivity import Everything, SameSite
 from partition.ir.nodes import Node, Param, Shape
 from partition.ir.placement import Split
 from partition.ir.primitive import Keeps, Primitive
-from partition.primitives.deferred import (
-    buffers,
-    jax,
-    jnp,
-    lax,
-    norms,
-    operations,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jax, jnp, kernels, lax
 
 
 class Rows(Primitive):
@@ -139,7 +121,7 @@ class Activate(Rows):
 
     def apply(self, c: Context, *arrays: Array, **named: Any) -> Array:
         if self.function == "relu" and isinstance(self.source, Primitive) and self.source.adds:
-            return operations.rectified(c.backend, *arrays)  # or XLA keeps every term
+            return kernels.rectified(c.backend, *arrays)  # or XLA keeps every term
         return c.call_activation(self.function, *arrays)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
@@ -160,7 +142,9 @@ class RowNorm(Primitive):
             x = jnp.where(c.real, x, lax.iota(x.dtype, features)[None, :, None])
         per_site = self.params["scale"].per == "site"
         weights = (jnp.ones(features), jnp.zeros(features)) if per_site else (scale, bias)
-        y = norms.row_norm(c.backend, self.epsilon, x.mT.reshape(sites * batch, features), *weights)
+        y = kernels.row_norm(
+            c.backend, self.epsilon, x.mT.reshape(sites * batch, features), *weights
+        )
         y = y.reshape(sites, batch, features).mT
         return c.clear_padding(y * scale[:, :, None] + bias[:, :, None] if per_site else y)
 
@@ -181,7 +165,7 @@ class Whole(Primitive):
         self.function = function
 
     def run(self, c: Context, *operands: Array) -> Array:
-        return buffers.take(self.function(c.whole(0, *operands)), c.tables["sites"])
+        return kernels.take(self.function(c.whole(0, *operands)), c.tables["sites"])
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         def example(x: Array) -> Array:

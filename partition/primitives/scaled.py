@@ -1,39 +1,26 @@
 """Products that scale whole rows by one number for each connection, and have no weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from partition.ir.arrays import Data
-from partition.ir.connectivity import (
-    Axis,
-    Edges,
-    Incoming,
-    Window,
-)
+from partition.ir.connectivity import Axis, Edges, Incoming, Window
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
 from partition.primitives.deferred import (
-    buffers,
-    graphs,
+    Array,
+    Buffer,
+    Context,
+    OnnxContext,
     jax,
     jnp,
+    kernels,
     lax,
-    operations,
-    ragged,
 )
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.kernels.buffers import Buffer
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
 
 
 class Propagation(Primitive):
@@ -59,12 +46,12 @@ class Propagation(Primitive):
         return self.batched and position == 0
 
     def run(self, c: Context, *operands: Any) -> Array:
-        graph, copy = ragged.Ragged(**c.reads["graph"]), None
+        graph, copy = kernels.Ragged(**c.reads["graph"]), None
         w = c.tables["data"][:, None, None] if self.data else operands[1]
         if self.loop and not self.data and not self.operands[1].loop:
             # JAX makes what is kept, and the same at all steps, once before the loop.
-            copy = c.keep(buffers.take(lax.stop_gradient(w), graph.by_source))
-        return graphs.propagate(c.backend, graph, operands[0], w, copy)
+            copy = c.keep(kernels.take(lax.stop_gradient(w), graph.by_source))
+        return kernels.propagate(c.backend, graph, operands[0], w, copy)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         b, count = c.b, len(self.along.columns)
@@ -118,7 +105,7 @@ class Blend(Primitive):
         # Each feature counts as an example, for which the weights are the same.
         shares, examples = c.tables["data"][:, :, None, None], c.batch.share
         x = jax.tree.map(lambda x: x.reshape(len(x), 1, self.features * examples), operands[0])
-        y = operations.local_product(
+        y = kernels.local_product(
             c.backend, c.reads["taps"], x, shares, jnp.zeros((len(shares), 1))
         )
         return y.reshape(len(y), self.features, examples)

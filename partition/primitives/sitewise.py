@@ -1,34 +1,18 @@
 """A reduction by a function of the user."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from partition.errors import UsageError
-from partition.ir.connectivity import (
-    Edges,
-    Window,
-)
+from partition.ir.connectivity import Edges, Window
 from partition.ir.nodes import Node, Param
 from partition.ir.operations import Compute, Target
 from partition.ir.parts import Parts
 from partition.ir.primitive import Primitive
 from partition.ir.tables import Recipe, Tables
-from partition.primitives.deferred import (
-    jnp,
-    lax,
-    sitewise,
-    varying,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jnp, kernels, lax
 
 
 class ReduceWith(Primitive):
@@ -61,16 +45,16 @@ class ReduceWith(Primitive):
             by_kind[param.per][name] = c.weights[name]
         if graph := c.reads.get("graph"):
             members = {int(width): slots for width, slots in c.tables["groups"].items()}
-            groups = sitewise.Groups(graph["starts"], graph["sources"], members)
+            groups = kernels.Groups(graph["starts"], graph["sources"], members)
         else:
             count, width = (taps := c.reads["taps"]).shape
             slots = jnp.where(c.tables["sites"] >= 0, lax.iota(jnp.int32, count), -1)
             starts = lax.iota(jnp.int32, count + 1) * width
-            groups = sitewise.Groups(starts, taps.ravel(), {width: slots})
+            groups = kernels.Groups(starts, taps.ravel(), {width: slots})
             by_tap = by_kind["connection"].items()
             by_kind["connection"] = {k: lax.collapse(w, 0, 2) for k, w in by_tap}
-        given = sitewise.Operands(operands[0], **by_kind)
-        return sitewise.map_sites(self._site, self.features, groups, given)
+        given = kernels.Operands(operands[0], **by_kind)
+        return kernels.map_sites(self._site, self.features, groups, given)
 
     def _site(self, weights: dict[str, Array], x: Array, mask: Array) -> Array:
         try:
@@ -89,7 +73,7 @@ class ReduceWith(Primitive):
                 f"layer {self.scope!r}: its function gave {found}; it must give one site's "
                 f"features for one example, an array of shape {(self.features,)}"
             )
-        return varying.vary_like(jnp.asarray(y, x.dtype).reshape(self.features), x)
+        return kernels.vary_like(jnp.asarray(y, x.dtype).reshape(self.features), x)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         c.refuse("it calls a function of your own on each site's connections")

@@ -1,23 +1,13 @@
 """Values that are the same for all examples."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from partition.ir.arrays import Data
 from partition.ir.nodes import Param, Shape
 from partition.ir.primitive import Primitive
-from partition.primitives.deferred import (
-    buffers,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, kernels
 
 
 class Stored(Primitive):
@@ -29,7 +19,7 @@ class Stored(Primitive):
 
     def run(self, c: Context, *operands: Any) -> Array:
         rows = c.weights["value"] if self.params else c.tables["data"]
-        rows = buffers.take(rows, c.tables["data"]) if self.params and self.data else rows
+        rows = kernels.take(rows, c.tables["data"]) if self.params and self.data else rows
         return c.clear_padding(rows.reshape(len(rows), self.features, 1))
 
     def export(self, c: OnnxContext, *operands: str) -> str:

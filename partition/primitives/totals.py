@@ -1,35 +1,21 @@
 """Sums over all rows of a value, and over all examples. Padding counts in none."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from partition.ir.connectivity import (
-    SameSite,
-)
+from partition.ir.connectivity import SameSite
 from partition.ir.layouts import Value
+from partition.ir.lowering import Lowering
 from partition.ir.moves import Sum
 from partition.ir.nodes import Node, Param
 from partition.ir.operations import Inner
 from partition.ir.parts import Parts, cut_line, lone
 from partition.ir.placement import Choice, Placement, Split, Work
 from partition.ir.primitive import Primitive
-from partition.primitives.deferred import (
-    graphs,
-    jnp,
-    lax,
-)
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.ir.lowering import Lowering
-    from partition.runtime.context import Context
-    from partition.to_onnx.context import OnnxContext
+from partition.primitives.deferred import Array, Context, OnnxContext, jnp, kernels, lax
 
 
 class Running(NamedTuple):
@@ -136,7 +122,7 @@ class Total(Primitive):
         return self._own(c, x, 0).sum(0).sum(1, keepdims=True)
 
     def _largest(self, c: Context, x: Array) -> Array:
-        copy = self._own(c, graphs.for_comparing(c.backend, x), -np.inf)
+        copy = self._own(c, kernels.for_comparing(c.backend, x), -np.inf)
         wins = (copy == c.move(copy.max((0, 2), keepdims=True))).reshape(x.shape)
         both = c.move(
             jnp.stack([self._sum(c, jnp.where(wins, y, 0)) for y in (x, jnp.ones_like(x))])

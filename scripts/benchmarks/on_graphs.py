@@ -83,7 +83,7 @@ def on_fly(options: Any) -> Any:
     print(f"the fly has {len(types):,} cells, {graph.nnz:,} connections and {len(pairs)} pairs")
     v, drive = (pt.Input((len(types), 1), name) for name in ("v", "drive"))
     strength = pt.Parameter(np.ones((len(pairs), 1)), groups=pair, name="strength")
-    synapses = pt.Multiply()(strength, pt.Constant(graph.data[:, None]))
+    synapses = pt.Multiply()(strength, pt.Constant(graph))
     current = pt.Propagate(graph)(pt.Activation("relu")(v), synapses)
     after = pt.Map(lambda v, i, u: v + 0.4 * (i + u - v))(v, current, drive)
     scan = pt.Scan(pt.Model([v, drive], {"v": after}), steps=40, return_sequences=True)

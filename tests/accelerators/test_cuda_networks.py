@@ -91,4 +91,4 @@ def test_a_whole_convolution_is_left_to_xla(grid, options):
     )
     dw, dx = backward(dy)
     assert_close(output_and_gradients(net, x, dy), (y, dx, {"a": dw["params"]}))
-    assert calls(net, x) == ((2, 0) if options.get("padding") == "CIRCULAR" else (0, 3))
+    assert calls(net, x) == (0, 3)

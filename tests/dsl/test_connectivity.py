@@ -4,7 +4,7 @@ from cases import random_window
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partition.dsl import arguments
+from partition.dsl import grids
 
 
 @settings(max_examples=400)
@@ -12,7 +12,7 @@ from partition.dsl import arguments
 def test_a_window_reads_what_a_padded_array_shows(grid, seed, share):
     rng = np.random.default_rng(seed)
     size, strides, padding, dilation = random_window(rng, grid)
-    window = arguments.window((*grid, 1), size, strides, dilation, padding)
+    window = grids.window((*grid, 1), size, strides, dilation, padding)
     expected = reference.windows(grid, size, strides, padding, dilation)
     assert (*window.grid, *window.shape) == expected.shape
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cases import network
 from scipy import sparse
 
 import partition as pt
@@ -109,3 +110,50 @@ def test_a_model_is_not_cut_inside_a_cell_or_at_a_parameter():
     for name, message in {"mix": "anew at each step", "start": "depends on no input"}.items():
         with pytest.raises(ValueError, match=message):
             model.with_head(name, pt.Dense(1))
+
+
+def test_a_constant_of_a_matrix_has_its_values_in_the_order_of_its_connections():
+    matrix, x = sparse.csr_array([[0, 2, 3], [4, 0, 0], [5, 6, 0]]).T, pt.Input((3, 1))
+    model = pt.Model(x, pt.Propagate(matrix)(x, pt.Constant(matrix)))
+    y = network(pt.plan(model, 2, 1))(np.array([[1.0, 10, 100]]))
+    assert y.ravel().tolist() == [540, 602, 3]
+    with pytest.raises(ValueError, match="a transposed one has its connections in another order"):
+        pt.Model(x, pt.Propagate(matrix.T)(x, pt.Constant(matrix)))
+
+
+@pytest.mark.parametrize("steps", [10**9, 2**40, 10**30])
+def test_too_many_steps_are_refused(steps):
+    v = pt.Input((3, 1), "v")
+    with pytest.raises(ValueError, match=r"Scan: steps is [\d,]+; the limit is 10,000,000"):
+        pt.Scan(pt.Model(v, {"v": pt.Linear(1)(v)}), steps=steps)
+
+
+def test_a_plan_lists_a_loops_messages_once():
+    v = pt.Input((6, 1), "v")
+    scan = pt.Scan(pt.Model(v, {"v": pt.Local(1, 3)(v)}), steps=10**7)
+    plan = pt.plan(pt.Model(v, scan(v=v)), 2, 1)
+    assert len(plan.costs.transfers["local_0"]) == 2
+    assert plan.summary()["needed_bytes"] >= 10**7 * 2 * 2 * 4
+
+
+@pytest.mark.parametrize(
+    "layer", [pt.Local(1, 3), pt.MaxPool(2), pt.LocalContrastNorm(3), pt.Upsample(2)]
+)
+@pytest.mark.parametrize("between", [[], [pt.Linear(2), pt.LayerNorm()]])
+def test_one_number_as_a_window_on_a_flattened_grid_is_refused(layer, between):
+    start = (4, 5, 2), pt.Propagate(sparse.eye_array(20)), *between
+    with pytest.raises(
+        ValueError, match=r"give \(\d,\) for the line, or put pt.Reshape\(\(4, 5, 2"
+    ):
+        pt.sequential(*start, layer)
+    assert len(pt.sequential(*start, pt.Reshape((4, 5, 2)), layer).output_shape) == 3
+    assert pt.sequential(*start, pt.Local(1, (3,))).output_shape == (20, 1)
+
+
+def test_a_saved_window_on_a_flattened_grid_runs_along_the_line(tmp_path):
+    model = pt.sequential((4, 5, 2), pt.Propagate(sparse.eye_array(20)), pt.Local(1, (3,)))
+    pt.plan(model, 2, 1).save(path := tmp_path / "plan.json")
+    older = path.read_text().replace('"kernel_size": [3]', '"kernel_size": 3')
+    assert older != path.read_text()
+    path.write_text(older)
+    assert pt.Plan.load(path).model == pt.Plan.load(path, model).model == model

@@ -102,6 +102,14 @@ def test_the_topographic_loss_takes_labels_as_a_named_one_does():
         tnn.build(13, [5])
 
 
+def test_the_unet_learns_a_class_for_each_pixel():
+    x = np.random.default_rng(0).standard_normal((8, 8, 8, 1), np.float32)
+    model, y = zoo("unet").build(8, 1, width=8, levels=1), (x + np.roll(x, 1, 1))[..., 0] > 0
+    options = {"optimizer": named_optimizer("adam", 0.02), "devices": 4, "batch_size": 1}
+    history = pt.train(model, (x, y.astype(int)), epochs=10, **options).history
+    assert history[-1]["loss"] < 0.5 * history[0]["loss"]
+
+
 RING = sparse.diags_array([1.0, 2.0], offsets=[-1, 2], shape=(12, 12))
 ON_GRAPHS = {
     "gcn": {"features": 3, "dropout": 0.1},

@@ -1,20 +1,16 @@
 """The transposed convolution."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Nonlinearity, Paddings, Sizes
+from partition.dsl import grids
+from partition.dsl.arguments import Count, Flag, Initialiser, Nonlinearity, Paddings, Sizes
 from partition.dsl.calls import Layer
 from partition.dsl.weights import kernel_and_bias
-from partition.errors import UsageError, whole_number
+from partition.errors import UsageError
 from partition.ir.connectivity import Axis
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    TransposedProduct,
-)
+from partition.primitives import TransposedProduct
 
 
 @dataclass(frozen=True)
@@ -24,29 +20,18 @@ class ConvTranspose(Layer):
     The kernel is `(*kernel_size, in, out)`. Numbers as `padding` pad that widened input.
     """
 
-    features: int
+    features: Count
     kernel_size: Sizes
     _: KW_ONLY
     strides: Sizes = 1
     padding: Paddings = "SAME"
-    use_bias: bool = True
+    use_bias: Flag = True
     activation: Nonlinearity = None
-    kernel_init: Callable[..., Any] | None = None
-
-    def __post_init__(self) -> None:
-        self._check(
-            features=whole_number,
-            kernel_size=arguments.sizes,
-            strides=arguments.sizes,
-            padding=arguments.padding,
-            use_bias=arguments.flag,
-            activation=arguments.activation,
-            kernel_init=arguments.function,
-        )
+    kernel_init: Initialiser = None
 
     def _expand(self, x: Node) -> Primitive:
-        given = arguments.axes(x.shape, self.kernel_size, self.strides, 1, self.padding)
-        window = arguments.within_limits(tuple(map(_from_output, given)))
+        given = grids.axes(x.shape, self.kernel_size, self.strides, 1, self.padding)
+        window = grids.within_limits(tuple(map(_from_output, given)))
         kernel = *window.shape, x.features, self.features
         params = kernel_and_bias(self, kernel, "layer", (self.features,), "layer")
         return TransposedProduct(x, window, self.features, params, self.activation)

@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Nonlinearity
+from partition.dsl.arguments import Fraction, Nonlinearity, Number
 from partition.dsl.calls import Layer
 from partition.errors import UsageError
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    Activate,
-    Rows,
-)
+from partition.primitives import Activate, Rows
 from partition.primitives.deferred import jnp
 
 
@@ -20,11 +16,8 @@ from partition.primitives.deferred import jnp
 class Rescale(Layer):
     """`x * scale + offset`. Integer input is converted by value, so this is where to scale it."""
 
-    scale: float
-    offset: float = 0.0
-
-    def __post_init__(self) -> None:
-        self._check(scale=arguments.number, offset=arguments.number)
+    scale: Number
+    offset: Number = 0.0
 
     def _expand(self, x: Node) -> Primitive:
         return Rows(lambda x: x * self.scale + self.offset, x, finite=True)
@@ -37,7 +30,7 @@ class Activation(Layer):
     activation: Nonlinearity
 
     def __post_init__(self) -> None:
-        self._check(activation=arguments.activation)
+        super().__post_init__()
         if self.activation is None:
             raise UsageError(f"{self._place}: activation is None; give a name, such as 'relu'")
 
@@ -52,10 +45,7 @@ class Dropout(Layer):
     The mask depends on the network's "dropout" key and on each value's place, and not on the plan.
     """
 
-    rate: float
-
-    def __post_init__(self) -> None:
-        self._check(rate=arguments.fraction)
+    rate: Fraction
 
     def _expand(self, x: Node) -> Primitive:
         def drop(x: Any, bits: Any) -> Any:

@@ -5,11 +5,11 @@
 """
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from partition.dsl import edges
 from partition.dsl.calls import Layer
-from partition.errors import UsageError, check_name
+from partition.errors import UsageError
 from partition.ir.connectivity import Edges
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
@@ -36,12 +36,9 @@ class Propagate(Layer):
     features, each scales one of H equal, consecutive groups of the features of `x`.
     """
 
-    matrix: Any
+    matrix: Annotated[Any, edges.with_values]
 
     _takes: ClassVar = 1, 2, "a value, or on that and one on the connections"
-
-    def __post_init__(self) -> None:
-        self._check(matrix=edges.with_values)
 
     def _expand(self, x: Node, w: Node | None = None) -> Primitive:
         graph, values = self.matrix.edges, self.matrix.values
@@ -58,13 +55,9 @@ class Propagate(Layer):
 class Gather(Layer):
     """For each connection, the row of its source, or with `end="target"` of its target."""
 
-    matrix: Any
+    matrix: Annotated[Any, edges.from_matrix]
     _: KW_ONLY
-    end: str = "source"
-
-    def __post_init__(self) -> None:
-        self._check(matrix=edges.from_matrix)
-        check_name(f"{self._place}: end", self.end, ("source", "target"))
+    end: Literal["source", "target"] = "source"
 
     def _expand(self, x: Node) -> Primitive:
         graph: Edges = self.matrix
@@ -87,13 +80,9 @@ class Aggregate(Layer):
     Equal maxima share the gradient.
     """
 
-    matrix: Any
+    matrix: Annotated[Any, edges.from_matrix]
     _: KW_ONLY
-    reduce: str = "sum"
-
-    def __post_init__(self) -> None:
-        self._check(matrix=edges.from_matrix)
-        check_name(f"{self._place}: reduce", self.reduce, ("sum", "mean", "max"))
+    reduce: Literal["sum", "mean", "max"] = "sum"
 
     def _expand(self, x: Node) -> Primitive:
         return ReduceConnections(self.matrix, _on_connections(self.matrix, x), self.reduce)
@@ -103,10 +92,7 @@ class Aggregate(Layer):
 class EdgeSoftmax(Layer):
     """A softmax over each target's connections, for each feature."""
 
-    matrix: Any
-
-    def __post_init__(self) -> None:
-        self._check(matrix=edges.from_matrix)
+    matrix: Annotated[Any, edges.from_matrix]
 
     def _expand(self, x: Node) -> Primitive:
         return Softmax(self.matrix, _on_connections(self.matrix, x))

@@ -3,17 +3,13 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from partition.dsl import arguments
+from partition.dsl.arguments import Count, NotNegative
 from partition.dsl.calls import Layer
 from partition.dsl.layers.norms import normalised, scale_and_bias
-from partition.errors import UsageError, whole_number
+from partition.errors import UsageError
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    Rows,
-    Total,
-    Whole,
-)
+from partition.primitives import Rows, Total, Whole
 from partition.primitives.deferred import lax
 
 
@@ -26,12 +22,9 @@ class GroupNorm(Layer):
     There is a scale and a bias for each feature.
     """
 
-    num_groups: int
+    num_groups: Count
     _: KW_ONLY
-    epsilon: float = 1e-6
-
-    def __post_init__(self) -> None:
-        self._check(num_groups=whole_number, epsilon=arguments.not_negative)
+    epsilon: NotNegative = 1e-6
 
     def _expand(self, x: Node) -> Primitive:
         if x.shape[-1] % self.num_groups:

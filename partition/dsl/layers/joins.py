@@ -113,7 +113,7 @@ class Map(Layer):
     _takes: ClassVar = 1, math.inf, "one or more"
 
     def __post_init__(self) -> None:
-        self._check()
+        super().__post_init__()
         if not callable(self.function):
             raise UsageError(
                 f"{self._place}: function is {self.function!r}; give one of a row of each value"

@@ -1,26 +1,18 @@
 """The layers by which values enter and leave a `Scan`. Its cell's layers lie between them."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Annotated, ClassVar
 
-from partition.dsl import arguments
 from partition.dsl.arguments import Sizes
 from partition.dsl.calls import Layer
 from partition.errors import UsageError, whole_number
 from partition.ir.nodes import Node, Repetition, Shape
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    EnterLoop,
-    GatherFlat,
-    LeaveLoop,
-    Rows,
-)
+from partition.primitives import EnterLoop, GatherFlat, LeaveLoop, Rows
 
 MOST_STEPS = 10_000_000
-
-
-def checked_steps(place: str, value: object) -> int:
-    return whole_number(place, value, most=MOST_STEPS)
+Steps = Annotated[int, partial(whole_number, most=MOST_STEPS)]
 
 
 @dataclass(frozen=True)
@@ -28,12 +20,9 @@ class ScanEnd(Layer):
     scan: str
     key: str  # the name of the cell's input or output
     shape: Sizes  # of that
-    steps: int
+    steps: Steps
 
     _role: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        self._check(shape=arguments.sizes, steps=checked_steps)
 
     @property
     def _default_name(self) -> str:

@@ -1,41 +1,27 @@
 """Layers whose connections are those of a matrix: all of them, or any."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from partition.dsl import arguments, edges
-from partition.dsl.arguments import Nonlinearity
+from partition.dsl import edges
+from partition.dsl.arguments import Count, Flag, Initialiser, Nonlinearity
 from partition.dsl.tying import Tieable
 from partition.dsl.weights import kernel_and_bias
-from partition.errors import whole_number
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    DenseProduct,
-    Product,
-    RowProduct,
-)
+from partition.primitives import DenseProduct, Product, RowProduct
 
 
 @dataclass(frozen=True)
 class _Matrix(Tieable):
-    features: int
+    features: Count
     _: KW_ONLY
-    use_bias: bool = True
+    use_bias: Flag = True
     activation: Nonlinearity = None
-    kernel_init: Callable[..., Any] | None = None
+    kernel_init: Initialiser = None
 
     _looks_up: ClassVar = True
-
-    def __post_init__(self) -> None:
-        self._check(
-            features=whole_number,
-            use_bias=arguments.flag,
-            activation=arguments.activation,
-            kernel_init=arguments.function,
-        )
 
     def _expand(self, x: Node) -> Primitive:
         kernel = math.prod(x.shape), self.features
@@ -78,21 +64,12 @@ class Sparse(Tieable):
     is called for each, with the shape `(in, out)`.
     """
 
-    features: int
-    connectivity: Any
+    features: Count
+    connectivity: Annotated[Any, edges.from_matrix]
     _: KW_ONLY
-    use_bias: bool = True
+    use_bias: Flag = True
     activation: Nonlinearity = None
-    kernel_init: Callable[..., Any] | None = None
-
-    def __post_init__(self) -> None:
-        self._check(
-            features=whole_number,
-            connectivity=edges.from_matrix,
-            use_bias=arguments.flag,
-            activation=arguments.activation,
-            kernel_init=arguments.function,
-        )
+    kernel_init: Initialiser = None
 
     def _expand(self, x: Node) -> Primitive:
         edges.check_fit(self.connectivity, x.shape, x.sites)

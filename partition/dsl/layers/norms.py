@@ -1,14 +1,13 @@
 """Normalisations. Their statistics never depend on how the layer is split."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Sizes
+from partition.dsl import grids
+from partition.dsl.arguments import Flag, Fraction, NotNegative, Sizes
 from partition.dsl.calls import Layer
-from partition.errors import check_name
 from partition.ir.connectivity import Axis
 from partition.ir.nodes import Node, Param
 from partition.ir.primitive import Primitive
@@ -55,13 +54,9 @@ class LayerNorm(Layer):
     feature, or with `per_site` for each site and feature.
     """
 
-    per_site: bool = False
-    epsilon: float = 1e-6
-    over: str = "all"
-
-    def __post_init__(self) -> None:
-        self._check(per_site=arguments.flag, epsilon=arguments.not_negative)
-        check_name(f"{self._place}: over", self.over, ("all", "features"))
+    per_site: Flag = False
+    epsilon: NotNegative = 1e-6
+    over: Literal["all", "features"] = "all"
 
     def _expand(self, x: Node) -> Primitive:
         params = scale_and_bias(x, self.per_site)
@@ -81,14 +76,9 @@ class BatchNorm(Layer):
     Inference uses the running ones.
     """
 
-    per_site: bool = False
-    momentum: float = 0.99
-    epsilon: float = 1e-5
-
-    def __post_init__(self) -> None:
-        self._check(
-            per_site=arguments.flag, momentum=arguments.fraction, epsilon=arguments.not_negative
-        )
+    per_site: Flag = False
+    momentum: Fraction = 0.99
+    epsilon: NotNegative = 1e-5
 
     def _expand(self, x: Node) -> Primitive:
         def mean_of(y: Node, name: str) -> Total:
@@ -111,13 +101,10 @@ class LocalContrastNorm(Layer):
 
     window_shape: Sizes
     _: KW_ONLY
-    threshold: float = 0.01
-
-    def __post_init__(self) -> None:
-        self._check(window_shape=arguments.sizes, threshold=arguments.not_negative)
+    threshold: NotNegative = 0.01
 
     def _expand(self, x: Node) -> Primitive:
-        window = arguments.window(x.shape, self.window_shape, 1, 1, "SAME")
+        window = grids.window(x.shape, self.window_shape, 1, 1, "SAME")
 
         def local_mean(values: Any, *operands: Node) -> Blend:
             """Features are averaged first, so that a site of the halo is one value."""

@@ -3,17 +3,14 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Paddings, Sizes
+from partition.dsl import grids
+from partition.dsl.arguments import NotNegative, OptionalSizes, Paddings, Sizes
 from partition.dsl.calls import Layer
 from partition.errors import UsageError
 from partition.ir.connectivity import Window
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    ReduceWindow,
-    Rows,
-)
+from partition.primitives import ReduceWindow, Rows
 from partition.primitives.deferred import jnp
 
 
@@ -21,7 +18,7 @@ from partition.primitives.deferred import jnp
 class _Pool(Layer):
     window_shape: Sizes
     _: KW_ONLY
-    strides: Sizes | None = None
+    strides: OptionalSizes = None
     padding: Paddings = "VALID"
 
     _how: ClassVar[str]
@@ -29,16 +26,14 @@ class _Pool(Layer):
     def __post_init__(self) -> None:
         if self.strides is None:
             object.__setattr__(self, "strides", self.window_shape)
-        self._check(
-            window_shape=arguments.sizes, strides=arguments.sizes, padding=arguments.padding
-        )
+        super().__post_init__()
 
     def _expand(self, x: Node) -> Primitive:
         return ReduceWindow(x, self._window(x), self._how)
 
     def _window(self, x: Node) -> Window:
         assert self.strides is not None
-        return arguments.window(x.shape, self.window_shape, self.strides, 1, self.padding)
+        return grids.window(x.shape, self.window_shape, self.strides, 1, self.padding)
 
 
 @dataclass(frozen=True)
@@ -77,13 +72,9 @@ class L2Pool(_Pool):
     """Each feature's `√(epsilon + Σx²)` over a window. `strides` defaults to the window's shape."""
 
     _: KW_ONLY
-    epsilon: float = 1e-6
+    epsilon: NotNegative = 1e-6
 
     _how = "squares"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(epsilon=arguments.not_negative)
 
     def _expand(self, x: Node) -> Primitive:
         return Rows(lambda x: jnp.sqrt(self.epsilon + x), super()._expand(x), keeps="result alone")

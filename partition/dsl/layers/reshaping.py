@@ -3,16 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from partition.dsl import arguments
 from partition.dsl.arguments import Sizes
 from partition.dsl.calls import Layer
 from partition.errors import UsageError
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    GatherFlat,
-    Rows,
-)
+from partition.primitives import GatherFlat, Rows
 
 
 @dataclass(frozen=True)
@@ -29,9 +25,6 @@ class Reshape(Layer):
     stays, every site keeps its owner."""
 
     shape: Sizes
-
-    def __post_init__(self) -> None:
-        self._check(shape=arguments.sizes)
 
     def _expand(self, x: Node) -> Primitive:
         y = Node("", (self.shape,) if isinstance(self.shape, int) else tuple(self.shape))

@@ -1,20 +1,17 @@
 """The layer that makes a grid finer."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from partition.dsl import arguments
+from partition.dsl import grids
 from partition.dsl.arguments import Sizes
 from partition.dsl.calls import Layer
-from partition.errors import check_name
 from partition.ir.connectivity import Axis, Window
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    Blend,
-    ReduceWindow,
-)
+from partition.primitives import Blend, ReduceWindow
 
 
 @dataclass(frozen=True)
@@ -24,14 +21,10 @@ class Upsample(Layer):
 
     factor: Sizes
     _: KW_ONLY
-    method: str = "nearest"
-
-    def __post_init__(self) -> None:
-        self._check(factor=arguments.sizes)
-        check_name(f"{self._place}: method", self.method, ("nearest", "linear"))
+    method: Literal["nearest", "linear"] = "nearest"
 
     def _expand(self, x: Node) -> Primitive:
-        factors = arguments.per_axis(x.shape, "factor", self.factor)
+        factors = grids.per_axis(x.shape, "factor", self.factor)
         axes = [Axis(n, 1, 1, 1, "VALID", repeat=f) for n, f in zip(x.grid, factors, strict=True)]
         if self.method == "nearest":
             return ReduceWindow(x, Window(tuple(axes)), "sum")

@@ -1,8 +1,7 @@
 """Values that are the same for all examples. They stand where an `Input` could."""
 
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -13,11 +12,26 @@ from partition.errors import UsageError
 from partition.ir.connectivity import IndexSet
 from partition.ir.nodes import Param
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    Stored,
-)
+from partition.primitives import Stored
 
 _NOTHING = 0, 0, "nothing: it is a value itself, as pt.Input is"
+
+
+def _array_or_matrix(place: str, value: Any) -> Any:
+    on_connections = is_sparse(value) or isinstance(value, edges.Weighted)
+    return (edges.with_values if on_connections else arrays.numbers)(place, value)
+
+
+def _bounds(place: str, value: Any) -> tuple[float | None, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise UsageError(f"{place} is {value!r}; give (lowest, highest), with None for no limit")
+    low, high = (
+        None if x is None or (np.ndim(x) == 0 and x == none) else arguments.number(place, x)
+        for x, none in zip(value, (-np.inf, np.inf), strict=True)
+    )
+    if low is not None and high is not None and low > high:
+        raise UsageError(f"{place} is {value!r}; give the lowest first")
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -27,13 +41,9 @@ class Constant(Layer):
     Of a SciPy sparse matrix, it is the matrix's values on its connections, with one feature.
     """
 
-    array: Any
+    array: Annotated[Any, _array_or_matrix]
 
     _takes: ClassVar = _NOTHING
-
-    def __post_init__(self) -> None:
-        on_connections = is_sparse(self.array) or isinstance(self.array, edges.Weighted)
-        self._check(array=edges.with_values if on_connections else arrays.numbers)
 
     def _expand(self) -> Primitive:
         if not isinstance(self.array, edges.Weighted):
@@ -52,17 +62,19 @@ class Parameter(Layer):
     `pt.train` keeps the weight within `bounds`, a lowest and a highest number or None for each.
     """
 
-    init: Any
+    init: Annotated[Any, arrays.numbers]
     _: KW_ONLY
     groups: Any = None
-    bounds: tuple[float | None, float | None] = (None, None)
+    bounds: Annotated[tuple[float | None, float | None], _bounds] = (None, None)
 
     _takes: ClassVar = _NOTHING
 
     def __post_init__(self) -> None:
-        self._check(init=arrays.numbers, bounds=_bounds)
+        super().__post_init__()
         init = self.init.array
-        self._check(groups=arguments.optional(partial(arrays.rows_of, len(init))))
+        if self.groups is not None:
+            groups = arrays.rows_of(len(init), f"{self._place}: groups", self.groups)
+            object.__setattr__(self, "groups", groups)
         if self.groups and (len(self.groups.shape) > 1 or init.ndim > 2):
             raise UsageError(
                 f"{self._place}: groups has shape {self.groups.shape} and init {init.shape}; give "
@@ -85,15 +97,3 @@ class Parameter(Layer):
             return Stored(shape, None, Param(self.init.row_shape, "site", self.init, bounds=bounds))
         value = Param(shape, "layer", self.init, bounds=bounds)
         return Stored((*self.groups.shape, *shape[1:]), self.groups, value)
-
-
-def _bounds(place: str, value: Any) -> tuple[float | None, ...]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise UsageError(f"{place} is {value!r}; give (lowest, highest), with None for no limit")
-    low, high = (
-        None if x is None or (np.ndim(x) == 0 and x == none) else arguments.number(place, x)
-        for x, none in zip(value, (-np.inf, np.inf), strict=True)
-    )
-    if low is not None and high is not None and low > high:
-        raise UsageError(f"{place} is {value!r}; give the lowest first")
-    return low, high

@@ -1,11 +1,20 @@
 """Layers that slide a window of weights over a grid."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any
+from typing import Annotated
 
-from partition.dsl import arguments
-from partition.dsl.arguments import Nonlinearity, Paddings, Sizes
+from partition.dsl import arguments, grids
+from partition.dsl.arguments import (
+    Count,
+    Flag,
+    Initialiser,
+    Name,
+    Nonlinearity,
+    OptionalSizes,
+    Paddings,
+    Sizes,
+)
 from partition.dsl.calls import Layer
 from partition.dsl.tying import Tieable
 from partition.dsl.weights import kernel_and_bias
@@ -14,40 +23,23 @@ from partition.ir.connectivity import Window
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
-from partition.primitives import (
-    Product,
-    TransposedProduct,
-)
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "features": whole_number,
-    "kernel_size": arguments.sizes,
-    "strides": arguments.sizes,
-    "padding": arguments.padding,
-    "kernel_dilation": arguments.sizes,
-    "use_bias": arguments.flag,
-    "activation": arguments.activation,
-    "kernel_init": arguments.function,
-}
+from partition.primitives import Product, TransposedProduct
 
 
 @dataclass(frozen=True)
 class _Filters(Tieable):
-    features: int
+    features: Count
     kernel_size: Sizes
     _: KW_ONLY
     strides: Sizes = 1
     padding: Paddings = "SAME"
     kernel_dilation: Sizes = 1
-    use_bias: bool = True
+    use_bias: Flag = True
     activation: Nonlinearity = None
-    kernel_init: Callable[..., Any] | None = None
-
-    def __post_init__(self) -> None:
-        self._check(**_CHECKS)
+    kernel_init: Initialiser = None
 
     def _window(self, x: Node) -> Window:
-        return arguments.window(
+        return grids.window(
             x.shape, self.kernel_size, self.strides, self.kernel_dilation, self.padding
         )
 
@@ -97,29 +89,26 @@ class LocalTranspose(Layer):
     the shape of its input. The bias is its own.
     """
 
-    features: int | None = None
-    kernel_size: Sizes | None = None
+    features: Annotated[int | None, arguments.optional(whole_number)] = None
+    kernel_size: OptionalSizes = None
     _: KW_ONLY
     strides: Sizes = 1
     padding: Paddings = "SAME"
     kernel_dilation: Sizes = 1
-    output_grid: Sizes | None = None
-    tied_to: str | None = None
-    use_bias: bool = True
+    output_grid: OptionalSizes = None
+    tied_to: Name = None
+    use_bias: Flag = True
     activation: Nonlinearity = None
-    kernel_init: Callable[..., Any] | None = None
+    kernel_init: Initialiser = None
 
     def __post_init__(self) -> None:
-        if self.tied_to is None:
-            if self.features is None or self.kernel_size is None:
-                raise UsageError(f"{self._place}: give features and kernel_size, or tied_to=")
-            self._check(**_CHECKS, output_grid=arguments.optional(arguments.sizes))
-            return
-        own = {"tied_to": arguments.name} | {k: _CHECKS[k] for k in ("use_bias", "activation")}
-        self._check(**own)
-        for field in fields(self):
+        super().__post_init__()
+        if self.tied_to is None and (self.features is None or self.kernel_size is None):
+            raise UsageError(f"{self._place}: give features and kernel_size, or tied_to=")
+        own = "name", "tied_to", "use_bias", "activation"
+        for field in fields(self) if self.tied_to else ():
             value = getattr(self, field.name)
-            if field.name not in ("name", *own) and repr(value) != repr(field.default):
+            if field.name not in own and repr(value) != repr(field.default):
                 raise UsageError(
                     f"{self._place}: {field.name} is {value!r}, but a tied layer takes that from "
                     f"{self.tied_to!r}; leave it out"
@@ -129,7 +118,7 @@ class LocalTranspose(Layer):
         (x,) = sources
         if self.tied_to is None:
             assert self.features is not None and self.kernel_size is not None
-            window = arguments.transposed_window(
+            window = grids.transposed_window(
                 x.shape,
                 self.kernel_size,
                 self.strides,

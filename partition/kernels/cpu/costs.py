@@ -9,8 +9,8 @@ _LEAST_BATCH = 4  # with which the native kernel is as quick as XLA's convolutio
 class NativeCosts(PortableCosts):
     window_passes = 0.05  # fitted to measured steps: caches serve most reads
 
-    def convolves(self, product: ProductSizes) -> bool:
-        return product.batch < _LEAST_BATCH
+    def convolves(self, batch: int, spare: float) -> bool:
+        return batch * spare < _LEAST_BATCH and super().convolves(batch, spare)
 
     def workspace(self, product: ProductSizes) -> Workspace:
         """Each thread's fits its cache."""

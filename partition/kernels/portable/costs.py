@@ -7,6 +7,8 @@ from typing import Any
 from partition.hardware.chips import Chip
 from partition.kernels.protocol import ProductSizes, Workspace
 
+_MOST_SPARE = 2.5  # parts of unlike shapes, as on three devices, need a box of twice their size
+
 
 def window_block(chip: Chip, sites: int, taps: int, channels: int, columns: int) -> int:
     """The sites in a block. `columns` is the larger of the batch and the features."""
@@ -27,8 +29,8 @@ class PortableCosts:
     chip: Chip
     window_passes = 2.0  # patches are written out, and read again
 
-    def convolves(self, product: ProductSizes) -> bool:
-        return True
+    def convolves(self, batch: int, spare: float) -> bool:
+        return spare <= _MOST_SPARE
 
     def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
         return {}

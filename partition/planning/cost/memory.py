@@ -22,7 +22,6 @@ from partition.ir.placement import Placement, Split
 from partition.ir.steps import Step
 from partition.ir.tables import each_recipe, recipes
 from partition.kernels.costs import costs_on
-from partition.kernels.protocol import Workspace
 
 
 class Memory(NamedTuple):
@@ -82,7 +81,7 @@ def memory(
     state = int(slots * sum(trained.values()))
     trained = {n: max(x - untouched_bytes(computes[n].place, batch), 0) for n, x in trained.items()}
     kept = _held(step, size)
-    spaces = {name: op.node.workspace(op, target) or Workspace() for name, op in computes.items()}
+    spaces = {name: op.node.workspace(op, target) for name, op in computes.items()}
     # A kernel that is used again has two gradients: the newest, and the sum of those before.
     uses = {n: 1 + bool(n in flow.tied or op.node.loop) for n, op in computes.items()}
     held = sum(trained[name] * uses[name] for name in trained if spaces[name].looped)

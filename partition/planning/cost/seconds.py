@@ -89,8 +89,8 @@ class Clock:
         ]
         rows += [(x.rows, x.node) for x in (result, compute.inner.buffer) if x]
         values = passes.values * sum(n * x.features for n, x in rows if not x.fuses)
-        space = node.workspace(compute, self._target)
-        if isinstance(node.connectivity, Window | Edges) and (not space or space.windowed):
+        spare = node.workspace(compute, self._target).spare
+        if isinstance(node.connectivity, Window | Edges) and not spare:
             readers, read = (place.source, node) if node.writes else (node, place.source)
             taps = (readers.homes if node.along else readers.sites) * node.connectivity.size
             values += self._target.costs.window_passes * taps * place.groups * read.features * part
@@ -99,7 +99,7 @@ class Clock:
         examples = max(x.examples(self._batch) for x in (result, *compute.inputs))
         touched = weight_bytes(place) - untouched_bytes(place, examples)
         moved = weights * touched + runs * values * examples * FLOAT_BYTES
-        return 2 * runs * node.multiply_adds * part * examples, moved
+        return 2 * runs * node.multiply_adds * (spare or 1) * part * examples, moved
 
     def _transfer(self, transfer: Transfer) -> tuple[float, float]:
         round, hardware, per_host = transfer.round, self._hardware, self._hardware.devices_per_host

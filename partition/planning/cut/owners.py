@@ -9,12 +9,7 @@ import numpy as np
 from partition.ir.connectivity import Edges, Flat, Window
 from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.parts import Parts, cut_line, cut_work
-from partition.planning.cut.grids import (
-    COPIES_FOR_A_MESSAGE,
-    Cuts,
-    choose_cuts,
-    cut_grid,
-)
+from partition.planning.cut.grids import COPIES_FOR_A_MESSAGE, Cuts, choose_cuts, cut_grid
 from partition.planning.cut.spaces import Space, find_spaces
 
 # Given an earlier plan for other devices, a graph is cut anew only up to this many connections.
