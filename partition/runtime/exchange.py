@@ -40,7 +40,7 @@ class Mover(NamedTuple):
 
     def __call__(self, move: Move, x: Array) -> Any:
         """The padding of the result may hold anything."""
-        if not move.result.layout.batch_first:
+        if move.source.learned or not move.result.layout.batch_first:  # gradients add in float32
             x = x.astype(jnp.float32)
         y = _move(move, self, self.tables["links"].get(move.key), x)
         # An exchange marks only its halo.
@@ -59,8 +59,8 @@ def _take(move: Take, mover: Mover, tables: Tables, x: Array) -> Array:
         share = move.result.layout.examples(len(x))
         own = lax.axis_index(PART) * share + lax.iota(jnp.int32, share)
         return x.at[own].get(mode="clip") if len(x) else x
-    if move.result.layout.batch_first:  # its readers' gradients are then summed once, in float32
-        return vary_like(x.astype(jnp.float32), mover.tables["sites"]) if move.source.learned else x
+    if move.result.layout.batch_first:  # its readers' gradients are then summed only once
+        return vary_like(x, mover.tables["sites"]) if move.source.learned else x
     batch, rows, features = len(x), move.source.rows, move.source.node.features
     if not move.link.picks:
         return transpose(mover.backend, x, 1).reshape(rows, features, batch)

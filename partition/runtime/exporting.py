@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from partition.dsl import Model
-from partition.dsl.models import with_dense_inputs
+from partition.dsl.models import Model, with_dense_inputs
 from partition.errors import UsageError
 from partition.formats import check_exportable, writing
 from partition.kernels.choice import choose_kernel

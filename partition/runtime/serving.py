@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from partition.dsl import Model
-from partition.dsl.models import with_outputs
+from partition.dsl.models import Model, with_outputs
 from partition.errors import UsageError, check_name
 from partition.formats import PathLike, local_path
 from partition.kernels.protocol import NARROW

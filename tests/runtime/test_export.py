@@ -31,6 +31,7 @@ SMALL = {
     "deepface": {"size": 73, "maps": 8, "width": 32, "classes": 4},
     "all_tnn": {"size": 28, "maps": (4, 9), "classes": 4},
     "genome": {"snps": 3000, "stop": 16},
+    "unet": {"size": 8, "width": 8, "levels": 1},
     "gcn": {"graph": RING, "features": 3},
     "gat": {"graph": RING, "features": 3},
     "meshgraphnet": {"graph": RING, "blocks": 2, "width": 8},

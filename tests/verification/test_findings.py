@@ -1,5 +1,7 @@
 """Every check passes on a sound plan, and fails when what it checks is broken."""
 
+from collections import defaultdict
+
 import jax
 import pytest
 from partition.models import all_tnn, fashion
@@ -35,7 +37,7 @@ def test_sound_plans(model, devices):
 def test_wrong_predictions(monkeypatch):
     right = findings.memory
     monkeypatch.setattr(findings, "memory", lambda *a, **k: right(*a, **k)._replace(tables=10**7))
-    monkeypatch.setattr(costs, "transfers", lambda *_: [])
+    monkeypatch.setattr(costs.Costs, "transfers", defaultdict(list))
     assert verdicts(chain(500)) == SOUND | {"bytes": False, "memory": False}
 
 
