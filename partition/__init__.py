@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from partition.interop import from_flax, from_keras, read_graph, to_flax
     from partition.plans import Hardware, Plan, plan
     from partition.runtime import Network, load, use_cpu_devices
-    from partition.training import ClusterError, Downpour, Sandblaster, Sync, ftrl, train
+    from partition.training import ClusterError, Downpour, Sandblaster, Sync, ftrl, lazy, train
 
 __all__ = [
     "Activation",
@@ -90,6 +90,7 @@ __all__ = [
     "from_flax",
     "from_keras",
     "ftrl",
+    "lazy",
     "load",
     "plan",
     "read_graph",

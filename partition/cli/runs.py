@@ -117,28 +117,34 @@ def evaluate(
     """
     import_jax()
     from partition.cli.data import named_half, source
-    from partition.data import Examples, held_out
+    from partition.data import held_out
     from partition.dsl.graph import graph_of
     from partition.report.text import count, scores
-    from partition.training.losses import labels_for
-    from partition.training.metrics import checked_metrics, measure
+    from partition.training.losses import labels_for, outputs_of
+    from partition.training.metrics import Asked, checked_metrics, measure
+    from partition.training.outputs import Labelled
 
     names = checked_metrics(listed(metrics) or "accuracy")
     network = _load(run, devices, own, dtype=dtype)
     model = network.plan.model
-    labels = labels_for("evaluate", model, "values" if "r2" in names else "probabilities")
-    labels = replace(labels, ignored=ignore_label)
+    kind: Any = "values" if "r2" in names else "probabilities"
+    labels = {
+        output: replace(labels_for("evaluate", model, kind, output), ignored=ignore_label)
+        for output in outputs_of(model)
+    }
     half, found = held_out(source(data, datasets), "--data", _first_id(run), named_half(datasets))
     try:
-        examples = Examples(found, graph_of(model), f"{data} ({half})", labels)
+        examples = Labelled(found, graph_of(model), f"{data} ({half})", labels)
     except UsageError as error:
         hint = ". For a regression, give --metrics r2" * (not metrics and "'y'" in str(error))
         raise UsageError(f"{error}{hint}") from None
-    results = {f"{half}_{k}": value for k, value in measure(network, examples, names).items()}
+    measured = measure(network, examples, [Asked(output, names) for output in labels])
+    results = {f"{half}_{name}": value for name, value in measured.items()}
     if as_json:
         print(json.dumps(results | {"examples": len(examples)}))
     else:
-        text = scores(results, half) or "no metric is defined"
+        sets = (half if output is None else f"{half}_{output}" for output in labels)
+        text = "; ".join(filter(None, (scores(results, x) for x in sets))) or "no metric is defined"
         if datasets or examples.first_id is not None:  # such examples need not be for training
             text = text.removeprefix("train ")
         print(f"{text} on {count(len(examples), 'example')}")

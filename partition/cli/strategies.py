@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from partition.errors import UsageError, check_name
-from partition.training import Sandblaster
+from partition.training import Sandblaster, lazy
 from partition.training.optimizer.named import named_optimizer
 from partition.training.strategies import STRATEGIES, Strategy
 
@@ -33,6 +33,8 @@ def optimizer_and_epochs(
     name: str | None,
     rate: float | None,
     usual: dict[str, Any],
+    *,
+    is_lazy: bool = False,
     **penalties: float | None,
 ) -> tuple[optax.GradientTransformation | None, int]:
     """`usual` is what a zoo model trains well with. The epochs are for want of a flag."""
@@ -42,8 +44,8 @@ def optimizer_and_epochs(
             f"--{min(given)} is an option of --optimizer ftrl; add that, or leave it out"
         )
     if isinstance(strategy, Sandblaster):
-        if name is not None or rate is not None:
-            flag = "--learning-rate" if name is None else "--optimizer"
+        flags = {"--optimizer": name, "--learning-rate": rate, "--lazy": is_lazy or None}
+        if flag := next((flag for flag, value in flags.items() if value is not None), None):
             raise UsageError(
                 f"--strategy sandblaster runs L-BFGS and takes no {flag}; leave it out"
             )
@@ -51,6 +53,5 @@ def optimizer_and_epochs(
     own = usual.get("optimizer", "adagrad")
     if name in (None, own) and rate is None:
         rate = usual.get("learning_rate")
-    return named_optimizer(own if name is None else name, rate, **given), usual.get(
-        "epochs", _EPOCHS
-    )
+    optimizer = named_optimizer(own if name is None else name, rate, **given)
+    return lazy(optimizer) if is_lazy else optimizer, usual.get("epochs", _EPOCHS)

@@ -49,6 +49,9 @@ def train(
     learning_rate: Annotated[float | None, Option(help="[default: the optimiser's]")] = None,
     l1: Annotated[float | None, Option(help="ftrl: the L1 penalty.  [default: 0]")] = None,
     l2: Annotated[float | None, Option(help="ftrl: the L2 penalty.  [default: 0]")] = None,
+    lazy: Annotated[
+        bool, Option("--lazy", help="Update only the rows that a sparse input's batch touches.")
+    ] = False,
     loss: Annotated[
         str | None,
         Option(help="cross_entropy (the default), binary_cross_entropy or squared_error."),
@@ -149,7 +152,7 @@ def train(
     chosen = choose_plan(found, devices, batch_size, hardware, dtype, saved)
     start(chosen.devices)
     updates, usual_epochs = optimizer_and_epochs(
-        chosen_strategy, optimizer, learning_rate, usual, l1=l1, l2=l2
+        chosen_strategy, optimizer, learning_rate, usual, is_lazy=lazy, l1=l1, l2=l2
     )
     if unused := usual.get("unused"):
         print(
@@ -181,7 +184,8 @@ def train(
     ).summary
     result = scores(summary, "test") or scores(summary, "validation")
     result = result or f"loss {summary['loss']:#.4g}"
-    result = f"converged with {result}" if summary.get("ended") == "converged" else result
+    if summary.get("ended") in ("converged", "stalled"):
+        result = f"{summary['ended']} with {result}"
     when = f"at step {summary['steps']:,}"
     if "best_epoch" in summary:
         when = f"at epoch {summary['best_epoch']:,} of {summary['epochs']:,}"

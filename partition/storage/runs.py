@@ -31,6 +31,7 @@ from partition.storage.networks import write_network
 from partition.storage.plans import read_plan, write_plan
 
 RUN_FORMAT = Format("run", 1)
+BEST = "best_network"  # a folder within that of a run
 
 Line = dict[str, Any]  # of the metrics
 
@@ -110,9 +111,9 @@ class RunFolder:
             file.write(b"".join(map(_encode, history)))
             file.truncate()
 
-    def save(self, weights: Callable[[str], dict[str, np.ndarray]]) -> None:
+    def save(self, weights: Callable[[str], dict[str, np.ndarray]], within: str = "") -> None:
         self._check_held()
-        write_network(self.path, self._plan, weights)
+        write_network(self.path / within, self._plan, weights)
 
     def log(self, line: Line, instead_of: Line | None = None) -> None:
         """Adds a line, or replaces the last."""

@@ -3,8 +3,9 @@
 from partition.errors import ClusterError
 from partition.training.loop import train
 from partition.training.optimizer.ftrl import ftrl
+from partition.training.optimizer.lazy import lazy
 from partition.training.strategies.downpour import Downpour
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
 
-__all__ = ["ClusterError", "Downpour", "Sandblaster", "Sync", "ftrl", "train"]
+__all__ = ["ClusterError", "Downpour", "Sandblaster", "Sync", "ftrl", "lazy", "train"]

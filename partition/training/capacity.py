@@ -28,14 +28,16 @@ def check_capacity(
     frozen: Collection[str],
     here: bool = True,
     kernel: str = "auto",
+    unpulled: Collection[str] = (),
 ) -> None:
     """Against the hardware that the plan was made for, and against the devices that are `here`.
     A run on others must have room here for its copy of the weights and of the optimiser's state.
 
     The "cpu" preset stands for whatever is here, unless its memory was changed; then that decides.
+    `unpulled` are the layers on sparse inputs that a step needs the whole kernel of.
     """
-    slots = 0 if optimizer is None else _state_per_weight(plan, optimizer, frozen)
     in_step, in_shards, in_replica, saved = strategy._footprint
+    slots = 0 if optimizer is None else _state_per_weight(plan, optimizer, frozen, in_step)
     if not here:
         _check_copy(plan, slots + saved)
     replicas = strategy.replicas
@@ -46,9 +48,11 @@ def check_capacity(
 
     def needed(plan: Partitioning) -> int:
         step = plan.graph, plan.step, plan.batch_size, plan.hardware
-        places = () if in_step else plan.placements.values()  # a replica pulls only what it reads
-        spared = sum(untouched_bytes(place, plan.batch_size) for place in places) * (1 + in_replica)
-        return sum(memory(*step, slots, frozen, in_step, kernel)) - spared
+        untouched = {k: untouched_bytes(x, plan.batch_size) for k, x in plan.placements.items()}
+        gradients = sum(untouched.pop(layer) * (layer not in frozen) for layer in unpulled)
+        # A replica pulls only what it reads.
+        spared = 0 if in_step else sum(untouched.values()) * (1 + in_replica)
+        return sum(memory(*step, slots, frozen, in_step, kernel)) + gradients - spared
 
     hardware = plan.hardware
     usable = _granted_share() if platform_of(hardware) == "gpu" else None
@@ -110,9 +114,13 @@ def has_room_for_a_copy(size: int) -> bool:
 
 
 def _state_per_weight(
-    plan: Partitioning, optimizer: optax.GradientTransformation, frozen: Collection[str]
+    plan: Partitioning,
+    optimizer: optax.GradientTransformation,
+    frozen: Collection[str],
+    in_step: bool,
 ) -> float:
-    """Of one device's weights. An optimiser that gathers them also has three whole copies."""
+    """Of one device's weights. An optimiser that gathers them also has three whole copies:
+    on every device if they are `in_step`, and otherwise in one shard."""
     places = plan.placements
     trained = {
         name: {k: x for k, x in layouts(place).items() if k not in place.node.wiring.running}
@@ -126,4 +134,6 @@ def _state_per_weight(
 
     state = jax.eval_shape(optimizer.init, leaves)
     share = size(state) / max(size(leaves), 1)
-    return (share + 3) * plan.devices if isinstance(state, Public) and plan.devices > 1 else share
+    if isinstance(state, Public) and plan.devices > 1:
+        return (share + 3) * (plan.devices if in_step else 1)
+    return share

@@ -3,7 +3,7 @@
 import logging
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,21 +11,24 @@ import numpy as np
 
 from partition.data import Examples, Labels, held_out, open_data
 from partition.data.labels import Kind
+from partition.data.libsvm import Numbering
 from partition.data.sources import Source
 from partition.dsl import Model
 from partition.dsl.graph import graph_of
-from partition.errors import UsageError
-from partition.training.losses import Loss, labels_for
-from partition.training.metrics import has_classes
+from partition.errors import UsageError, check_name
+from partition.training.losses import Loss, Named, Output, choose_loss, labels_for, outputs_of
+from partition.training.metrics import Asked, checked_metrics, has_classes
+from partition.training.outputs import GIVEN, Labelled, Summed
 from partition.training.weighting import class_weights, weighted
 
 
 class Wishes(NamedTuple):
     """The arguments of `train` that bear on its data."""
 
+    loss: Any
     validation_data: Any
     test_data: Any
-    metrics: tuple[str, ...]
+    metrics: Any
     class_weight: Any
     ignore_label: Any
     needs_validation: bool
@@ -34,13 +37,12 @@ class Wishes(NamedTuple):
 class Validation(NamedTuple):
     examples: Examples
     loss: Loss
-    metrics: tuple[str, ...]
-    asked_for: bool  # or else it only lay beside the training data, and must not stop a run
+    metrics: list[Asked]
 
 
 class Test(NamedTuple):
     examples: Examples
-    metrics: tuple[str, ...]
+    metrics: list[Asked]
 
 
 class Datasets(NamedTuple):
@@ -50,98 +52,136 @@ class Datasets(NamedTuple):
     test: Test | None
 
 
-def open_datasets(
-    model: Model, data: Any, loss: Loss, labels: Labels | None, wishes: Wishes
-) -> Datasets:
-    """`labels` are those that the loss names."""
+class _Head(NamedTuple):
+    """What is wished of one output."""
+
+    loss: Loss | None
+    labels: Labels | None
+    metrics: Asked
+    class_weight: Any
+
+
+def open_datasets(model: Model, data: Any, wishes: Wishes) -> Datasets:
     sources, graph = open_data(data, "data"), graph_of(model)
     if "train" not in sources:
         name = "the data" if isinstance(data, Mapping) else data
         raise UsageError(f"{name} has only test examples; add x_train and y_train")
-    labels = _labels(model, sources["train"], labels, wishes)
-    examples = Examples(sources["train"], graph, "the training data", labels)
-    weights = None
-    if wishes.class_weight is not None or wishes.ignore_label is not None:
-        weights = class_weights(wishes.class_weight, counts := examples.label_counts())
-        if len(counts) > 1 == np.count_nonzero(counts):
-            logging.getLogger("partition").warning(
-                "All training labels that count are of one class; check them, and ignore_label."
-            )
-    asked_for = wishes.validation_data is not None or wishes.needs_validation
+    heads = _heads(model, sources["train"], wishes)
+    labels = {output: head.labels for output, head in heads.items() if head.labels}
+    examples = Labelled(sources["train"], graph, "the training data", labels)
+    counts, weights = {}, {}
+    for output in labels:
+        if heads[output].class_weight is not None or wishes.ignore_label is not None:
+            counts[output] = own = examples.counts(output)
+            weights[output] = class_weights(heads[output].class_weight, own)
+            if len(own) > 1 == np.count_nonzero(own):
+                logging.getLogger("partition").warning(
+                    "All training labels that count are of one class; check them, and ignore_label."
+                )
 
-    def loss_of(own: Examples) -> Loss:
-        if labels is None or weights is None:
-            return loss
-        own_counts = counts if own is examples else own.label_counts()
-        return weighted(loss, labels, weights, own_counts, len(own))
+    def loss_of(own: Labelled) -> Loss:
+        losses = {output: head.loss for output, head in heads.items() if head.loss}
+        for output, by_class in weights.items():
+            found = counts[output] if own is examples else own.counts(output)
+            plain = losses.get(output, GIVEN)
+            losses[output] = weighted(plain, labels[output], by_class, found, len(own))
+        if None in losses:
+            return losses[None]
+        return Summed(losses, wishes.loss if callable(wishes.loss) else None)
 
-    def validation_of(source: Source) -> Validation:
-        own = Examples(source, graph, "the validation data", labels)
-        return Validation(own, loss_of(own), wishes.metrics, asked_for)
-
-    training_loss, validation, first_id = loss_of(examples), None, examples.first_id
-    if wishes.validation_data is not None:
-        half, source = held_out(wishes.validation_data, "validation_data", first_id, "val")
-        if half == "train" and open_data(wishes.validation_data, "", first_id, ["test"]):
-            raise UsageError(
-                "validation_data has training and test examples, but none for validation; add "
-                "x_val and y_val to it, or give the arrays that you mean"
-            )
-        validation = validation_of(source)
-    else:
-        try:
-            found = open_data(data, "data", first_id, ["val"])
-            validation = validation_of(found["val"]) if found else None
-            if validation:
-                _check_arrays(examples, validation.examples)
-        except UsageError as error:
-            validation = do_without(error, asked_for)
-    if wishes.needs_validation and not validation:
+    metrics, first_id = [head.metrics for head in heads.values()], examples.first_id
+    training_loss, validation = loss_of(examples), None
+    if (source := _validation_source(data, wishes, first_id)) is not None:
+        held = Labelled(source, graph, "the validation data", labels)
+        validation = Validation(held, loss_of(held), metrics)
+    elif wishes.needs_validation:
         raise UsageError(
             "patience needs examples to validate on; give validation_data (--validation-data), or "
             "add x_val and y_val to the data"
         )
-    held = sources.get("test")
+    tested = sources.get("test")
     if wishes.test_data is not None:
-        _, held = held_out(wishes.test_data, "test_data", first_id, "test")
-    if wishes.metrics and held is None and not validation:
+        _, tested = held_out(wishes.test_data, "test_data", first_id, "test")
+    if any(asked.names for asked in metrics) and tested is None and not validation:
         raise UsageError(
-            f"metrics is {[*wishes.metrics]}, but there is nothing to measure on; give "
+            f"metrics is {wishes.metrics!r}, but there is nothing to measure on; give "
             "validation_data or test_data, or add x_val or x_test and their labels to the data"
         )
-    test = None if held is None else _test(model, held, labels, wishes.metrics)
+    test = None if tested is None else _test(model, tested, labels, metrics)
     return Datasets(examples, training_loss, validation, test)
 
 
-def do_without(error: Exception, asked_for: bool) -> Validation | None:
-    """What follows from a fault in the validation data."""
-    if asked_for:
-        raise error
-    logging.getLogger("partition").warning("The validation data is not used: %s.", error)
-    return None
+def _validation_source(data: Any, wishes: Wishes, first_id: Numbering | None) -> Source | None:
+    if wishes.validation_data is None:
+        return open_data(data, "data", first_id, ["val"]).get("val")
+    half, source = held_out(wishes.validation_data, "validation_data", first_id, "val")
+    if half == "train" and open_data(wishes.validation_data, "", first_id, ["test"]):
+        raise UsageError(
+            "validation_data has training and test examples, but none for validation; add "
+            "x_val and y_val to it, or give the arrays that you mean"
+        )
+    return source
 
 
-def _check_arrays(training: Examples, validation: Examples) -> None:
-    """A loss of the user's own may read any of the training data's arrays."""
-    wanted, given = (own[np.arange(1)].keys() for own in (training, validation))
-    if lacking := sorted(wanted - given):
-        raise UsageError(f"the data has {lacking[0]}_train; add {lacking[0]}_val too")
-
-
-def _labels(model: Model, source: Source, named: Labels | None, wishes: Wishes) -> Labels | None:
-    """For a loss that does not name its labels, the options tell what they are."""
-    ignored = wishes.ignore_label
+def _heads(model: Model, source: Source, wishes: Wishes) -> dict[Output, _Head]:
+    ignored, outputs = wishes.ignore_label, outputs_of(model)
     if ignored is not None and (not isinstance(ignored, numbers.Real) or isinstance(ignored, bool)):
         raise UsageError(f"ignore_label is {ignored!r}; give one number, such as -1 or NaN")
-    for_classes = [f"the metric {name!r}" for name in wishes.metrics if name != "r2"]
-    for_classes += ["class_weight"] * (wishes.class_weight is not None)
+    own, example = callable(wishes.loss), dict[str, np.ndarray]()
+    if own and (wishes.metrics or wishes.class_weight is not None or ignored is not None):
+        example = Examples(source, graph_of(model), "the training data", None)[np.arange(1)]
+    losses = {} if own and None not in outputs else _by_output("loss", wishes.loss, outputs)
+    # What is not given by output is for all that have labels.
+    usual = [*losses] or [output for output in outputs if output in example] or outputs
+    metrics = _by_output("metrics", wishes.metrics, outputs, usual)
+    weights = _by_output("class_weight", wishes.class_weight, outputs, usual)
+    heads = {}
+    for output in dict.fromkeys([*usual, *metrics, *weights]):
+        loss, named = (
+            choose_loss(losses[output], model, output) if output in losses else (None,) * 2
+        )
+        if not (loss or own) and weights.get(output) is not None:
+            raise UsageError(f"class_weight names {output!r}, but loss does not; add it there")
+        asked = Asked(output, checked_metrics(metrics.get(output)), isinstance(loss, Named))
+        y = example.get(output or "y")
+        labels = _labels(model, asked, weights.get(output), ignored, named, y)
+        heads[output] = _Head(loss, labels, asked, weights.get(output))
+    return heads
+
+
+def _by_output(
+    option: str, given: Any, outputs: Collection[Output], usual: Collection[Output] = ()
+) -> dict[Output, Any]:
+    """A dict whose keys are class numbers is one value."""
+    if not (isinstance(given, Mapping) and any(isinstance(key, str) for key in given)):
+        return dict.fromkeys(usual or outputs, given)
+    if None in outputs:
+        raise UsageError(
+            f"{option} is {given!r}, but the model's one output has no name; give what is for that "
+            "output alone"
+        )
+    for name in given:
+        check_name(f"{option}: the model's outputs", name, map(str, outputs))
+    return {**given}
+
+
+def _labels(
+    model: Model,
+    asked: Asked,
+    class_weight: Any,
+    ignored: Any,
+    named: Labels | None,
+    y: np.ndarray | None,
+) -> Labels | None:
+    """Unless the loss has `named` them, the options and one example's `y` tell what they are."""
+    of = f" of {asked.output!r}" * (asked.output is not None)
+    for_classes = [f"the metric {name!r}{of}" for name in asked.names if name != "r2"]
+    for_classes += [f"class_weight{of}"] * (class_weight is not None)
     labels = named
     if labels is None:
-        if not (for_classes or wishes.metrics or ignored is not None):
+        if not (for_classes or asked.names or ignored is not None):
             return None
-        option = [*for_classes, "the metric 'r2'" if wishes.metrics else "ignore_label"][0]
-        labels = labels_for(option, model, "values")
-        y = Examples(source, graph_of(model), "the training data", None)[np.arange(1)].get("y")
+        labels = labels_for("", model, "values", asked.output)
         numbered = y is not None and y.size != math.prod(labels.shape)
         kind: Kind = "probabilities" if for_classes or numbered else "values"
         labels = replace(labels, kind=kind, as_given=True)
@@ -150,22 +190,27 @@ def _labels(model: Model, source: Source, named: Labels | None, wishes: Wishes) 
             f"{for_classes[0]} needs classes, but the loss takes values; use the loss "
             "'cross_entropy' or 'binary_cross_entropy', or leave that out"
         )
-    if labels.kind != "values" and "r2" in wishes.metrics:
+    if labels.kind != "values" and "r2" in asked.names:
         raise UsageError(
-            "the metric 'r2' needs values, but the labels are classes; use 'accuracy' or 'auc', "
-            "or the loss 'squared_error'"
+            f"the metric 'r2'{of} needs values, but the labels are classes; use 'accuracy' or "
+            "'auc', or the loss 'squared_error'"
         )
     return replace(labels, ignored=None if ignored is None else float(ignored))
 
 
 def _test(
-    model: Model, source: Source, labels: Labels | None, metrics: tuple[str, ...]
+    model: Model, source: Source, labels: dict[Output, Labels], metrics: list[Asked]
 ) -> Test | None:
     """A classifier's accuracy is always measured."""
-    examples = Examples(source, graph_of(model), "the test data", labels)
-    if labels.kind != "values" if labels else has_classes(model, examples[np.arange(1)]):
-        metrics = tuple(dict.fromkeys(["accuracy", *metrics]))
-    if metrics:
+    examples = Labelled(source, graph_of(model), "the test data", labels)
+
+    def completed(asked: Asked) -> Asked:
+        own = labels.get(asked.output)
+        classes = own.kind != "values" if own else has_classes(model, examples[np.arange(1)])
+        return asked._replace(names=(*dict.fromkeys(("accuracy",) * classes + asked.names),))
+
+    metrics = [*map(completed, metrics)]
+    if any(asked.names for asked in metrics):
         return Test(examples, metrics)
     logging.getLogger("partition").warning(
         "The test data is not used: its 'y' is not class numbers, so it gives no accuracy. For "

@@ -71,10 +71,17 @@ class Epochs:
         history = saver.history(progress["history"]) if saver and progress else []
         self.run = Run(trainer.network, len(history), progress.get("step", 0), history)
         self.run._amend = partial(log, folder)  # a method would keep the trainer alive
-        self._tally, self._converged = Tally(**progress.get("tally", {})), progress.get("converged")
+        self._tally = Tally(**progress.get("tally", {}))
+        # Why the trainer can do no more. Formats 1 and 2 know only one reason.
+        self._done = "converged" if progress.get("converged") else progress.get("ended")
+        self._waited = progress.get("waited", 0)  # epochs in which patience has found no best yet
+        # Without patience a run ends with its last weights, so from then on the best get a folder.
+        self._best_aside = bool(progress.get("best_aside") or (self._best and not course.patience))
+        self._best_saved: int | None = None  # the epoch of those
         self._failed_before = progress.get("failed_replicas", 0)
         self._lost_updates = progress.get("lost_updates", 0)
         self._settings_before = progress.get("settings", {})
+        self._optimizer, self._changes = resumption.settings, resumption.changes
         self._rejections = deque[bool](maxlen=_WATCHED)
         # JAX's own handler would take a SIGTERM as notice of preemption, and carry on.
         self._interrupts = Interrupts(bool(saver) or jax.distributed.is_initialized(), bool(saver))
@@ -85,19 +92,22 @@ class Epochs:
 
     def go(self) -> Run:
         run, saver = self.run, self._saver
-        if saver and self._ended() and (summary := saver.summary()):
+        summary = saver.summary() if saver and self._ended() else None
+        unchosen = self._course.patience and self._best and "best_epoch" not in (summary or ())
+        if saver and summary and not unchosen:
             more = ", unless you raise its patience" * (self._ended() == "patience")
             self._display.say(f"{saver.path} has ended with epoch {run.epoch}; nothing to do{more}")
             run.summary = summary
             if self._best and "best_epoch" in summary:
                 run.network.set_weights(self._best.weights)
             return run
-        self._best = self._best if self._course.patience else None
         if run.step:
             self._display.say(f"resuming after {run.epoch} of {self._course.epochs} epochs")
         for name, was in self._settings_before.items():
             if (now := self._course.facts.get(name, was)) != was:
                 self._display.say(f"  {name} is now {now}, and was {was}")
+        for change in self._changes:
+            self._display.say(f"  {change}")
         with ExitStack() as stack:
             stack.enter_context(self._display)
             stack.enter_context(self._interrupts)
@@ -116,10 +126,10 @@ class Epochs:
 
     def _ended(self) -> str | None:
         """Why the run is over, if it is."""
-        patience, waited = self._course.patience, self.run.epoch
-        waited -= self._best.epoch if self._best else waited
+        patience = self._course.patience
+        waited = self.run.epoch - self._best.epoch if self._best else self._waited
         reasons = {
-            "converged": self._converged and not self._tally.start,
+            self._done: self._done and not self._tally.start,
             "stopped": self.run._stopped and not self._tally.start,
             "patience": patience and waited >= patience and not self._tally.start,
             "epochs": self.run.epoch >= self._course.epochs,
@@ -143,7 +153,7 @@ class Epochs:
             before.seconds += time.perf_counter() - started
             return self._set_back(first.step, before, error)
         tally.seconds += time.perf_counter() - started
-        self._converged = self._trainer.converged
+        self._done = self._trainer.ended
         # No loss has seen the last update, and bad weights must not replace the saved ones.
         with everywhere():
             for layer, variables in run.network.layers.items():
@@ -237,17 +247,20 @@ class Epochs:
         same = jax.tree.map(lambda a, b: a is b, before, self._job.leaves(self.run.network))
         self._trainer.adopt(changed := bool(highest(not jax.tree.all(same))))
         if changed:
-            self._converged = False
+            self._done = None
             self._save_network()
             self._summarise(self._course.evaluate())
 
     def _keep_if_best(self) -> None:
-        """The summary is of the weights as `on_epoch` left them."""
+        """The summary is of the weights as `on_epoch` left them. A run that once had patience goes
+        on keeping its best."""
         run, best = self.run, self._best
         loss: Any = run.summary.get("validation_loss")
         lower = loss is not None and (best is None or loss < best.loss)
-        if self._course.patience and highest(lower):
+        if (self._course.patience or best) and highest(lower):
             self._best = Best(run.epoch, loss, run.network.get_weights())
+            self._save_best()
+        self._waited += bool(self._course.patience and not self._best)
 
     def _summarise(self, measured: Line) -> None:
         run, last = self.run, self.run.history[-1]
@@ -266,7 +279,13 @@ class Epochs:
         run.summary = RUN_FORMAT.stamp(self._course.facts | results)
 
     def _finish(self) -> None:
-        if best := self._best:  # the checkpoint keeps the last weights, from which a run goes on
+        best = self._best if self._course.patience else None
+        if self._course.patience and not best and is_first():
+            logging.getLogger("partition").warning(
+                "No epoch had a finite validation loss, so the run ends with its last weights. "
+                "Check the validation data and the loss function."
+            )
+        if best:  # the checkpoint keeps the last weights, from which a run goes on
             self.run.network.set_weights(best.weights)
             self._display.say(f"keeping epoch {best.epoch}, which had the lowest validation loss")
         if best or not self.run.summary:  # or it was killed after its last checkpoint
@@ -285,7 +304,10 @@ class Epochs:
             "history": [*map(copy.copy, self.run.history)] if self._saver else [],
             "tally": asdict(self._tally),
             "settings": self._course.facts,
-            "converged": bool(self._converged),
+            "optimizer": self._optimizer,
+            "ended": self._done,
+            "waited": self._waited,
+            "best_aside": self._best_aside,
             "failed_replicas": self._failed_before + self._trainer.failed_replicas,
             "lost_updates": self._lost_updates,
         }
@@ -312,6 +334,14 @@ class Epochs:
         """Not before a step has worked, so that a mistake leaves a finished run as it is."""
         if self._saver:
             self._saver.begin(self.run.history)
+            self._save_best()
+
+    def _save_best(self) -> None:
+        if self._saver and self._best_aside and self._best and self._best.epoch != self._best_saved:
+            path = self._saver.save_best(self._best)
+            if self._best_saved is None:
+                self._display.say(f"  the weights with the lowest validation loss are in {path}")
+            self._best_saved = self._best.epoch
 
     def _save_network(self) -> None:
         self._begin()

@@ -13,7 +13,7 @@ from partition.runtime import Network
 from partition.runtime.network import program_of
 from partition.runtime.processes import everywhere, highest
 from partition.storage.runs import Line
-from partition.training.datasets import Test, Validation, do_without
+from partition.training.datasets import Test, Validation
 from partition.training.feeding import Feeder
 from partition.training.job import Job
 from partition.training.metrics import measure
@@ -35,34 +35,43 @@ class Evaluation:
     ) -> None:
         size = len(validation.examples) if validation else 0
         if highest(size) != -highest(-size):  # some would wait for the others for ever
-            asked_for = bool(highest(bool(validation and validation.asked_for)))
-            error = UsageError("the processes have different validation data; give all the same")
-            validation = do_without(error, asked_for)
+            raise UsageError("the processes have different validation data; give all the same")
         self._job, self._network, self._validation, self._test = job, network, validation, test
         if validation:
             self._objective = Objective(replace(job, loss=validation.loss, pulled=()), network)
             self._summed = jax.jit(partial(self._objective.loss, examples=1))
+            size = min(job.plan.batch_size, size)
+            self._batches = Batches(validation.examples, size, None)
+            self._feeder = Feeder(program_of(network))
+            self._try_loss()
 
     def __call__(self) -> Line:
         """Of the network as it is now, for an epoch's line."""
         line: Line = {"test_accuracy": None}
         if validation := self._validation:
-            try:
-                found = {"loss": self._loss(validation)}
-                found |= measure(self._network, validation.examples, validation.metrics)
-                line |= {f"validation_{name}": value for name, value in found.items()}
-            except Exception as error:  # the user's loss may raise any
-                self._validation = do_without(error, validation.asked_for)
+            found = {"loss": self._loss(len(validation.examples))}
+            found |= measure(self._network, validation.examples, validation.metrics)
+            line |= {f"validation_{name}": value for name, value in found.items()}
         if self._test:
             line |= {f"test_{k}": x for k, x in measure(self._network, *self._test).items()}
         return line
 
-    def _loss(self, validation: Validation) -> float | None:
-        size, total = len(validation.examples), 0.0
-        batches = Batches(validation.examples, min(self._job.plan.batch_size, size), None)
-        feeder, leaves = Feeder(program_of(self._network)), self._job.leaves(self._network)
-        for position in batches.ahead(Position()):
+    def _try_loss(self) -> None:
+        """Traces it, so that a mistake is found before the first step."""
+        with everywhere():
+            batch = self._feeder.load(self._batches, Position())
+            try:
+                self._summed.trace(self._job.leaves(self._network), self._objective.tables, batch)
+            except KeyError as error:
+                raise UsageError(
+                    f"the loss reads {error}, but the validation data has the arrays "
+                    f"{[*batch.arrays]}; give it every array that the loss reads"
+                ) from error
+
+    def _loss(self, examples: int) -> float | None:
+        total, leaves = 0.0, self._job.leaves(self._network)
+        for position in self._batches.ahead(Position()):
             with everywhere():
-                batch = feeder.load(batches, position)
+                batch = self._feeder.load(self._batches, position)
             total += float(self._summed(leaves, self._objective.tables, batch))
-        return total / size if math.isfinite(total) else None
+        return total / examples if math.isfinite(total) else None

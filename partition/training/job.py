@@ -62,6 +62,7 @@ class Job:
     kernel: str = "auto"
     # The layers on sparse inputs of whose kernels a step reads and updates only the touched rows.
     pulled: tuple[str, ...] = ()
+    elementwise: bool = True  # whether the optimiser treats each value by itself
 
     @property
     def trainable(self) -> tuple[str, ...]:
@@ -103,7 +104,8 @@ class Trainer(Protocol):
     network: Network
 
     @property
-    def converged(self) -> bool: ...
+    def ended(self) -> str | None:
+        """Why it can do no more, if so: "converged" or "stalled"."""
 
     @property
     def failed_replicas(self) -> int: ...

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -29,9 +30,9 @@ from partition.training.epochs import Course, Epochs
 from partition.training.evaluation import Evaluation
 from partition.training.interrupts import repeating_lost_interrupts
 from partition.training.job import Job
-from partition.training.losses import Loss, choose_loss
-from partition.training.metrics import checked_metrics
+from partition.training.losses import Loss
 from partition.training.optimizer.adapters import Adapters
+from partition.training.optimizer.calling import check_optimizer
 from partition.training.optimizer.named import named_optimizer
 from partition.training.run import Run
 from partition.training.server import Backend, Remote, Threads
@@ -47,7 +48,7 @@ def train(
     data: Any,
     *,
     epochs: int,
-    loss: str | Loss = "cross_entropy",
+    loss: str | Mapping[str, str] | Loss = "cross_entropy",
     optimizer: optax.GradientTransformation | None = None,
     strategy: Strategy = Sync(),  # noqa: B008 (it is immutable)
     devices: int | None = None,
@@ -57,9 +58,9 @@ def train(
     trainable: str | Collection[str] | None = None,
     test_data: Any = None,
     validation_data: Any = None,
-    metrics: str | Collection[str] = (),
+    metrics: str | Collection[str] | Mapping[str, str | Collection[str]] = (),
     patience: int | None = None,
-    class_weight: str | Sequence[float] | Mapping[int, float] | None = None,
+    class_weight: str | Sequence[float] | Mapping[Any, Any] | None = None,
     ignore_label: float | None = None,
     verbose: bool = True,
     on_epoch: Callable[[Run], object] | None = None,
@@ -81,7 +82,9 @@ def train(
     Each epoch measures the loss on `validation_data`, and the `metrics` ("accuracy", "auc", "r2")
     on that and on `test_data`. After `patience` epochs without a lower validation loss, the run
     ends with its best weights. `class_weight` is "balanced" or a number for each class, and labels
-    equal to `ignore_label` count nowhere. `verbose=False` shows no progress.
+    equal to `ignore_label` count nowhere. `verbose=False` shows no progress. With several
+    outputs, `loss`, `metrics` and `class_weight` may be dicts by output, and an output's labels are
+    the array of its name.
 
     `backend="ray"` runs replicas and shards on the Ray cluster at `address` or RAY_ADDRESS, or else
     on a private local one. After `jax.distributed.initialize()`, `Sync` spans all processes.
@@ -111,8 +114,9 @@ def train(
     if not isinstance(verbose, numbers.Integral):
         raise UsageError(f"verbose is {verbose!r}; give True or False")
     patience = None if patience is None else whole_number("patience", patience)
-    metrics = checked_metrics(metrics)
-    wishes = Wishes(validation_data, test_data, metrics, class_weight, ignore_label, bool(patience))
+    wishes = Wishes(
+        loss, validation_data, test_data, metrics, class_weight, ignore_label, bool(patience)
+    )
     optimizer = _choose_optimizer(optimizer, strategy)
     if isinstance(strategy, Sandblaster) and plan.dtype != "float32":
         raise UsageError(
@@ -121,17 +125,18 @@ def train(
         )
     frozen = _frozen(plan.model, trainable)
     start = {} if weights is None else check_weights("weights", inside(plan).graph, weights)
-    loss, labels = choose_loss(loss, plan.model)
     path = None if out is None else local_path(out).absolute()
-    adapters = optimizer and Adapters(optimizer, plan, frozen, not isinstance(strategy, Sync))
+    adapters = Adapters(optimizer, plan, frozen) if optimizer else None
+    optimizer, here = adapters.optimizer if adapters else None, backend == "threads"
+    check_fit = partial(check_capacity, inside(plan), strategy, optimizer, frozen, here, kernel)
     with everywhere():
-        best = adapters.best.optimizer if adapters else None
-        check_capacity(
-            inside(plan), strategy, best, frozen, here=backend == "threads", kernel=kernel
-        )
+        check_fit()
         folder = RunFolder(path, inside(plan), resume) if path and is_first() else None
-        examples, loss, validation, test = open_datasets(plan.model, data, loss, labels, wishes)
-    job = Job(plan, examples, loss, optimizer, seed, start, frozen, kernel)
+        examples, loss, validation, test = open_datasets(plan.model, data, wishes)
+        job = with_pulled(Job(plan, examples, loss, optimizer, seed, start, frozen, kernel))
+        if unpulled := inside(plan).graph.lookups.keys() - job.pulled:
+            check_fit(unpulled)
+    job = replace(job, elementwise=not adapters or adapters.elementwise)
     facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
     facts |= {"backend": backend, "dtype": plan.dtype}
@@ -143,11 +148,7 @@ def train(
         with everywhere():
             if folder:
                 stack.enter_context(folder)
-        resumption = Resumption(folder, job)
-        if adapters:
-            job = replace(job, optimizer=adapters.choose(resumption.state_names()))
-        with everywhere():
-            job = with_pulled(job)
+        resumption = Resumption(folder, job, adapters if path else None)
         # An accelerator's usual products are too coarse for a line search.
         exact = isinstance(strategy, Sandblaster)
         with jax.default_matmul_precision("highest") if exact else nullcontext():
@@ -208,10 +209,7 @@ def _choose_optimizer(optimizer: Any, strategy: Strategy) -> optax.GradientTrans
             raise UsageError("Sandblaster takes no optimizer, since it runs L-BFGS; leave that out")
         return None
     optimizer = named_optimizer() if optimizer is None else optimizer
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise UsageError(
-            f"optimizer is {optimizer!r}; give one from Optax, such as optax.adam(1e-3)"
-        )
+    check_optimizer("optimizer", optimizer)
     return optimizer
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import jax
 import optax
@@ -11,11 +11,12 @@ from jax import Array
 from partition.data import Labels
 from partition.data.labels import Kind
 from partition.dsl import Model
-from partition.dsl.graph import graph_of
 from partition.errors import UsageError, check_name
 from partition.runtime import Network
+from partition.training.readings import Reading, last_layer, reading_of
 
 Loss = Callable[[Network, dict[str, Array]], Array]
+Output = str | None  # the name of one of several outputs, or None for a lone one
 
 
 def mean_by_example(losses: Array) -> Array:
@@ -58,13 +59,13 @@ _NAMED: dict[str, tuple[Loss, Kind]] = {
 }
 
 
-def labels_for(place: str, model: Model, kind: Kind) -> Labels:
-    shape = model.output_shape
-    if isinstance(shape, dict):
-        raise UsageError(
-            f"{place} needs one output, but the model has {list(shape)}; give pt.train a loss "
-            "function of your own"
-        )
+def outputs_of(model: Model) -> list[Output]:
+    return [*shapes] if isinstance(shapes := model.output_shape, dict) else [None]
+
+
+def labels_for(place: str, model: Model, kind: Kind, output: Output) -> Labels:
+    shapes: Any = model.output_shape
+    shape = shapes if output is None else shapes[output]
     if kind == "classes" and shape[-1] < 2:
         raise UsageError(
             f"{place} needs one output with a logit for each of 2 or more classes, but the model's "
@@ -73,24 +74,25 @@ def labels_for(place: str, model: Model, kind: Kind) -> Labels:
     return Labels(kind, shape)
 
 
-def ends_in_sigmoid(model: Model) -> bool:
-    return getattr(graph_of(model).layers[-1].layer, "activation", None) == "sigmoid"
-
-
-def choose_loss(loss: str | Loss, model: Model) -> tuple[Loss, Labels | None]:
+def choose_loss(loss: str | Loss, model: Model, output: Output) -> tuple[Loss, Labels | None]:
     """The function, and the labels that it needs, if it is named or says so."""
+    if callable(loss) and output is not None:
+        raise UsageError(
+            f"loss is a function for the output {output!r}; give a name for each output, or one "
+            "function that returns a dict by output"
+        )
     if callable(loss):
         wanted = getattr(loss, "labels", getattr(getattr(loss, "func", None), "labels", None))
         if not isinstance(wanted, str):  # an object may keep its own data under that name
             return loss, None
         check_name("loss.labels", wanted, get_args(Kind))
-        return loss, labels_for(f"loss.labels = {wanted!r}", model, cast(Kind, wanted))
+        return loss, labels_for(f"loss.labels = {wanted!r}", model, cast(Kind, wanted), output)
     check_name("loss", loss, _NAMED)
     function, kind = _NAMED[loss]
-    labels, last = labels_for(f"the loss {loss!r}", model, kind), graph_of(model).layers[-1]
-    if kind == "probabilities" and ends_in_sigmoid(model):
+    place = f"the loss {loss!r}" + f" of {output!r}" * (output is not None)
+    if kind == "probabilities" and reading_of(model, output) is Reading.PROBABILITY:
         raise UsageError(
-            f"the loss {loss!r} takes logits, but layer {last.name!r} ends in a sigmoid; leave "
-            "that out, or use a loss function of your own"
+            f"{place} takes logits, but layer {last_layer(model, output).name!r} ends in a "
+            "sigmoid; leave that out, or use a loss function of your own"
         )
-    return function, labels
+    return function, labels_for(place, model, kind, output)

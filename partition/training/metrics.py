@@ -5,7 +5,7 @@ their mask have that shape too, or one number for each row if they are class num
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,17 @@ from partition.dsl import Model
 from partition.errors import UsageError, check_name
 from partition.runtime import Network
 from partition.runtime.processes import everywhere
-from partition.training.losses import ends_in_sigmoid
+from partition.training.losses import Output
+from partition.training.outputs import seen_from
+from partition.training.readings import Reading, reading_of
+
+
+class Asked(NamedTuple):
+    """The metrics of one output."""
+
+    output: Output
+    names: tuple[str, ...]
+    logits: bool = False  # whether the loss takes it for logits, whatever its last layer is
 
 
 class _Metric(Protocol):
@@ -25,15 +35,16 @@ class _Metric(Protocol):
 
 
 class _Accuracy:
-    """Classes go by the largest logit, also as one-hot rows, and other rows by each sign."""
+    """Classes go by the largest logit, also as one-hot rows, and other rows value by value."""
 
-    def __init__(self) -> None:
+    def __init__(self, reading: Reading = Reading.LOGIT) -> None:
+        self._even = reading.value
         self._classes, self._signs = np.zeros(2, int), np.zeros(2, int)  # the right, and all
         self._one_hot = True
 
     def add(self, outputs: np.ndarray, y: np.ndarray, counted: np.ndarray) -> None:
         if y.ndim == 2:
-            self._signs += ((outputs > 0) == (y > 0.5))[counted].sum(), counted.sum()
+            self._signs += ((outputs > self._even) == (y > 0.5))[counted].sum(), counted.sum()
             self._one_hot &= y.shape[1] > 1 and bool(one_hot_values(y)[counted].all())
             y, counted = y.argmax(1), np.asarray(counted.any(1))
         self._classes += (outputs.argmax(1) == y)[counted].sum(), counted.sum()
@@ -46,13 +57,16 @@ class _Accuracy:
 class _Auc:
     """The mean over the classes or outputs that have both kinds of label, each against the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, reading: Reading = Reading.LOGIT) -> None:
+        self._logits = reading is Reading.LOGIT
         self._batches: list[tuple[np.ndarray, ...]] = []
 
     def add(self, outputs: np.ndarray, y: np.ndarray, counted: np.ndarray) -> None:
         scores = outputs
-        if y.ndim == 1:  # the odds of the softmax, which keep their order where it rounds to 1
-            scores, y = _log_odds(outputs.astype(float)), y[:, None] == np.arange(outputs.shape[1])
+        if y.ndim == 1:
+            if self._logits:  # the odds of the softmax, which keep their order where it rounds to 1
+                scores = _log_odds(outputs.astype(float))
+            y = y[:, None] == np.arange(outputs.shape[1])
             counted = np.broadcast_to(counted[:, None], y.shape)
         self._batches.append((scores, y > 0.5, counted))
 
@@ -81,7 +95,7 @@ def _log_odds(logits: np.ndarray) -> np.ndarray:
 class _R2:
     """The mean over the outputs. Batches' variances are merged, so a large mean loses no digits."""
 
-    def __init__(self) -> None:
+    def __init__(self, reading: Reading = Reading.LOGIT) -> None:
         self._count: Any = 0
         self._mean: Any = 0
         self._spread: Any = 0
@@ -102,7 +116,7 @@ class _R2:
         return float(1 - left.mean()) if some.any() else np.nan
 
 
-METRICS: dict[str, Callable[[], _Metric]] = {"accuracy": _Accuracy, "auc": _Auc, "r2": _R2}
+METRICS: dict[str, Callable[..., _Metric]] = {"accuracy": _Accuracy, "auc": _Auc, "r2": _R2}
 
 
 def checked_metrics(given: Any) -> tuple[str, ...]:
@@ -125,19 +139,24 @@ def has_classes(model: Model, example: Mapping[str, np.ndarray]) -> bool:
     return shape[-1] > 1 and y.dtype.kind in "iu" and y.shape[1:] == shape[:-1]
 
 
-def measure(net: Network, examples: Examples, names: Sequence[str]) -> dict[str, float | None]:
+def measure(net: Network, examples: Examples, wanted: Sequence[Asked]) -> dict[str, float | None]:
     """None where a metric is not defined. Negative class numbers do not count."""
-    metrics, size = {name: METRICS[name]() for name in names}, net.plan.batch_size
-    centre = 0.5 * (ends_in_sigmoid(net.plan.model) and "accuracy" in names)  # as a logit's sign
+    metrics, size = dict[Output, dict[str, _Metric]](), net.plan.batch_size
+    for output, names, logits in filter(lambda asked: asked.names, wanted):
+        reading = Reading.LOGIT if logits else reading_of(net.plan.model, output)
+        start = "" if output is None else f"{output}_"
+        metrics[output] = {start + name: METRICS[name](reading) for name in names}
     batches = examples.in_order(size)
     for _ in range(0, len(examples) if metrics else 0, size):
         with everywhere():
             batch = next(batches)
-        outputs, y = net.predict(batch), batch["y"]
-        outputs = outputs.reshape(-1, outputs.shape[-1]) - centre
-        y = y.reshape(outputs.shape if y.size == outputs.size else -1)
-        counted = batch.get(COUNTED, np.ones(y.shape, bool)).reshape(y.shape)
-        for metric in metrics.values():
-            metric.add(outputs, y, counted & (y >= 0) if y.ndim == 1 else counted)
-    results = {name: metric.result() for name, metric in metrics.items()}
+        predicted = net.predict(batch)
+        for output, own in metrics.items():
+            outputs = predicted if output is None else predicted[output]
+            outputs, labels = outputs.reshape(-1, outputs.shape[-1]), seen_from(output, batch)
+            y = labels["y"].reshape(outputs.shape if labels["y"].size == outputs.size else -1)
+            counted = labels.get(COUNTED, np.ones(y.shape, bool)).reshape(y.shape)
+            for metric in own.values():
+                metric.add(outputs, y, counted & (y >= 0) if y.ndim == 1 else counted)
+    results = {name: x.result() for own in metrics.values() for name, x in own.items()}
     return {name: value if np.isfinite(value) else None for name, value in results.items()}

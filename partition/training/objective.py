@@ -122,10 +122,11 @@ def apply_gradient(
     state: Any,
     gradient: ByLayer,
     real: Weights,
+    loss: Array,
 ) -> tuple[ByLayer, Any]:
     """Rows past each part's `real` ones stay zero, whatever an optimiser does without gradient."""
     gradient = jax.tree.map(lambda g: g.astype(jnp.float32), gradient)  # a push may be bfloat16
-    updates, state = optimizer.update(gradient, state, weights)
+    updates, state = optimizer.update(gradient, state, weights, value=loss)
     weights = within(bounds, optax.apply_updates(weights, updates))
     for layer, own in real.items():
         for name, counts in own.items():

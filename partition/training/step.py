@@ -40,7 +40,7 @@ class Step:
             loss, gradient, running = objective.gradient(
                 Leaves(some, running, frozen), tables, batch
             )
-            updated = apply_gradient(optimizer, graph.bounds, some, own_state, gradient, real)
+            updated = apply_gradient(optimizer, graph.bounds, some, own_state, gradient, real, loss)
             return loss, *touched.put(updated, (weights, state)), running
 
         # Left to itself, jit would put the optimiser's whole state on one device.

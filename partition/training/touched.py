@@ -1,7 +1,8 @@
 """Training on only those rows of a kernel that a batch of a sparse input touches.
 
 The touched rows stand in for the kernel: in the network, in its gradient and for the optimiser,
-whose state is cut down alike. Afterwards they are written back.
+whose state is cut down alike. Afterwards they are written back. That is done only where it gives
+the result of a dense input, or where `pt.lazy` asks for it.
 """
 
 import logging
@@ -11,12 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from partition.data import Position
 from partition.dsl.inputs import is_sparse
+from partition.errors import UsageError
 from partition.plans import inside
 from partition.runtime import Network
 from partition.runtime.devices import PART, along
@@ -24,7 +27,13 @@ from partition.runtime.network import Feeds, start_step
 from partition.runtime.program import Mode
 from partition.training.job import Job
 from partition.training.objective import call_loss
-from partition.training.optimizer.dependence import Dependence, dependence, reduces_weights
+from partition.training.optimizer.dependence import equations, trace, traces_alike
+from partition.training.optimizer.idle import idle_rows
+from partition.training.optimizer.lazy import mark_of
+from partition.training.optimizer.states import Public, place_of
+
+_WIDE = 10_000  # rows of a kernel, from which it may be worth pointing to `pt.lazy`
+_MOVES = "the optimiser moves rows that have no gradient"
 
 
 def map_kernels(function: Callable[..., Any], layers: Collection[str], *trees: Any) -> Any:
@@ -32,7 +41,7 @@ def map_kernels(function: Callable[..., Any], layers: Collection[str], *trees: A
     the `layers`, or an optimiser's state for it."""
 
     def visit(path: Any, leaf: Any, *others: Any) -> Any:
-        layer, name = [None, None, *(getattr(entry, "key", None) for entry in path)][-2:]
+        layer, name = place_of(path)
         chosen = name == "kernel" and layer in layers and leaf.ndim == 2
         return function(layer, leaf, *others) if chosen else leaf
 
@@ -61,22 +70,54 @@ def with_pulled(job: Job) -> Job:
         return job
     mesh = AbstractMesh((job.plan.devices,), (PART,), (AxisType.Auto,))
     network = nnx.eval_shape(lambda: Network(job.plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="xla"))
-    reasons = _needed_by_loss(job, network, lookups)
+    arrays = job.batches(job.plan.batch_size)[Position()].arrays
+    reasons = _needed_by_loss(job, network, lookups, arrays)
     if job.optimizer is not None:
         trained = job.leaves(network).trained  # whose shardings would not suit other shapes
         whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trained)
-        few = map_kernels(lambda _, x: x.update(shape=(7, x.shape[1])), lookups, whole)
-        if dependence(job.optimizer, whole, few) is Dependence.LAYOUT:
-            reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser uses its shape")
-        elif reduces_weights(job.optimizer, whole):
-            reasons |= dict.fromkeys(lookups.keys() & whole, "the optimiser takes its norm")
-        for layer, reason in reasons.items():
-            logging.getLogger("partition").warning(
-                "Every step works through the whole kernel of %r, since %s. For L1 and L2 "
-                "penalties, pt.ftrl needs only the rows that a batch touches.",
-                *(layer, reason),
-            )
+        for layer, name in lookups.items():
+            undecided = layer in whole and layer not in reasons
+            if undecided and (reason := _needed_by_optimizer(job.optimizer, whole, layer)):
+                reasons[layer] = reason
+            wide = arrays[name].shape[1] >= max(_WIDE, 4 * arrays[name].nnz)
+            if layer in reasons and (wide or reasons[layer] != _MOVES):
+                _warn_of_whole_kernel(layer, reasons[layer])
     return replace(job, pulled=tuple(layer for layer in lookups if layer not in reasons))
+
+
+def _warn_of_whole_kernel(layer: str, reason: str) -> None:
+    fix = "pt.lazy(optimizer) (--lazy) updates only those, with another result"
+    logging.getLogger("partition").warning(
+        "Every step works through the whole kernel of %r, since %s. SGD, Adagrad and pt.ftrl, "
+        "which has L1 and L2 penalties, need only the rows that a batch touches%s.",
+        *(layer, reason, f"; {fix}" * (reason == _MOVES)),
+    )
+
+
+def _needed_by_optimizer(
+    optimizer: optax.GradientTransformation, weights: Any, layer: str
+) -> str | None:
+    """Why the batch's own rows will not do, if they will not."""
+
+    def with_rows(rows: int) -> Any:
+        return map_kernels(lambda _, x: x.update(shape=(rows, x.shape[1])), [layer], weights)
+
+    traced = trace(optimizer, weights)
+    apart = with_rows(1 + max(n for x in jax.tree.leaves(weights) for n in x.shape))
+    gathers = isinstance(jax.eval_shape(optimizer.init, weights), Public)
+    if gathers or not all(traces_alike(optimizer, traced, x) for x in (with_rows(7), apart)):
+        reason = "the optimiser uses the weights' shapes"
+    elif any(idle := idle_rows(optimizer, apart, layer)):
+        reason = "the optimiser takes its norm" if idle.measures else _MOVES
+    else:
+        return None
+    if any(each.params.get("name") == mark_of(layer) for each in equations(traced)):
+        raise UsageError(
+            f"pt.lazy cannot keep to the touched rows of {layer!r}, since {reason}; leave out "
+            "pt.lazy, or else the part that does so, such as LAMB, Adafactor, or an "
+            "optax.MultiSteps or a weight decay outside of pt.lazy"
+        )
+    return reason
 
 
 class _Watch(Feeds):
@@ -91,10 +132,11 @@ class _Watch(Feeds):
             self.replaced.add(name)
 
 
-def _needed_by_loss(job: Job, network: Network, layers: dict[str, str]) -> dict[str, str]:
+def _needed_by_loss(
+    job: Job, network: Network, layers: dict[str, str], arrays: dict[str, Any]
+) -> dict[str, str]:
     """Why the batch's own rows will not do, for those of the layers where they will not."""
     structure, state = nnx.split(network)
-    arrays = job.batches(job.plan.batch_size)[Position()].arrays
     watch = _Watch(arrays)
 
     def loss(kernels: list[Array], state: Any) -> Array:

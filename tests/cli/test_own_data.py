@@ -137,3 +137,30 @@ def test_named_datasets_come_before_a_files_own(partition, files):
     assert partition(f"train m.py {named} --validation-data v.npz --epochs 1 --out r")[0] == 0
     assert re.fullmatch(r"accuracy \S+ on 7 examples\n", partition(f"evaluate r {named}")[1])
     assert "(7, 2)" in partition("predict r --data s.npz --dataset x=new --out y.npy")[1]
+
+
+@pytest.mark.slow
+def test_lazy_is_a_flag(partition, tmp_path):
+    source = "import partition as pt\nx = pt.Input((9,), sparse=True)\n"
+    (tmp_path / "wide.py").write_text(source + "model = pt.Model(x, pt.Dense(1, name='w')(x))")
+    (tmp_path / "train.svm").write_text("1 0:1 3:1\n-1 0:1 4:1\n")
+    command = "train wide.py --data train.svm --loss binary_cross_entropy --optimizer adamw"
+    kernels = []
+    for out in ("a --epochs 1 --lazy", "b --epochs 50 --lazy", "c --epochs 50"):
+        assert partition(f"{command} --out {out}")[0] == 0
+        kernels.append(pt.load(out[0]).get_weights()["w"]["kernel"][8])  # which is never touched
+    assert kernels[0] == kernels[1] != kernels[2]
+    refused = partition("train wide.py --data train.svm --out d --strategy sandblaster --lazy")
+    assert "takes no --lazy" in refused[2]
+
+
+@pytest.mark.slow
+def test_several_outputs_are_trained_and_evaluated_by_name(partition, tmp_path):
+    source = "import partition as pt\nx = pt.Input((8, 1))\n"
+    (tmp_path / "two.py").write_text(
+        source + "model = pt.Model(x, {k: pt.Dense(1)(x) for k in 'ab'})"
+    )
+    np.savez("d.npz", x_train=X, a_train=Y, b_train=1 - Y)
+    assert partition("train two.py --data d.npz --loss binary_cross_entropy --out r")[0] == 0
+    found = json.loads(partition("evaluate r --data d.npz --metrics auc --json")[1])
+    assert found["train_b_auc"] == pytest.approx(roc_auc_score(1 - Y, pt.load("r").predict(X)["b"]))

@@ -150,4 +150,4 @@ def test_both_validate_and_stop_as_one_process_does(outcomes):
         assert_close(found["weights"], expected.network.get_weights(), 1e-5)
         for key in ("epochs", "best_epoch", "validation_loss", "validation_auc"):
             assert found["summary"][key] == pytest.approx(expected.summary[key], 1e-3)
-    assert outcomes["validated_by_one"] == (False, False)
+    assert all("have different validation data" in x for x in outcomes["validated_by_one"])

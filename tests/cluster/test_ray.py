@@ -8,6 +8,7 @@ import sys
 import threading
 
 import numpy as np
+import optax
 import psutil
 import pytest
 import ray
@@ -92,6 +93,16 @@ def test_a_sparse_input_outlives_a_replica_and_a_shard(cluster, tmp_path):
     same(run, pt.train(model, (x, Y), **options))
     assert run.summary["best_epoch"] == 1
     assert run.summary["failed_replicas"] == 1 and run.summary["lost_updates"] > 0
+
+
+def test_a_replica_that_spans_nodes_has_one_shard_for_a_norm(cluster):
+    ids = pt.Input((50,), sparse=True)
+    model = pt.Model(ids, pt.Dense(4)(pt.Dense(40, activation="tanh")(ids)))
+    data = sparse.random_array((len(Y), 50), density=0.1, rng=0).tocsr(), Y
+    optimizer = optax.chain(optax.clip_by_global_norm(0.1), pt.lazy(optax.sgd(0.5, 0.9)))
+    options = {"epochs": 2, "batch_size": 8, "optimizer": optimizer}
+    run = pt.train(model, data, devices=2, strategy=IN_TURN, backend="ray", **options)
+    same(run, pt.train(model, data, **options))
 
 
 def test_the_others_go_on_while_a_replica_is_replaced(cluster, tmp_path):

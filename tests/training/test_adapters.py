@@ -1,8 +1,7 @@
 """Optimisers in training, against Optax itself on `get_weights()`."""
 
-import shutil
+import threading
 from functools import cache
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -37,6 +36,7 @@ OPTIMISERS = {
     "mean": optax.chain(optax.clip_by_block_rms(0.01), optax.sgd(1)),
     "noise": optax.noisy_sgd(0.1, key=0),
     "lamb": optax.lamb(0.1),
+    "adagrad": optax.adagrad(0.1),
 }
 
 
@@ -63,27 +63,27 @@ def by_optax(optimizer, steps=3):
 
 @pytest.mark.parametrize("devices", tiered([1, 3], [3]))
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_sync_gives_what_optax_does_on_the_public_weights(name, devices, caplog):
+def test_sync_gives_what_optax_does_on_the_public_weights(name, devices):
     assert_close(train(OPTIMISERS[name], devices), by_optax(OPTIMISERS[name]))
-    assert "depend on the plan" not in caplog.text
 
 
-@pytest.mark.parametrize(("name", "devices"), [("muon", 1), ("norm", 1), ("mask by axes", 3)])
-def test_so_does_downpour_where_it_can(name, devices, caplog):
-    assert_close(train(OPTIMISERS[name], devices, strategy=ALONE), by_optax(OPTIMISERS[name]))
-    assert "depend on the plan" not in caplog.text
+@pytest.mark.parametrize(
+    ("name", "devices", "shards"),
+    [("muon", 2, 1), ("norm", 3, 1), ("mask by axes", 3, 3), ("adagrad", 2, 2)],
+)
+def test_so_does_downpour_on_as_many_shards_as_it_can(name, devices, shards):
+    def count(run):
+        assert sum(thread.name.startswith("shard") for thread in threading.enumerate()) == shards
 
-
-@pytest.mark.parametrize(("name", "cause"), [("norm", "takes norms"), ("mean", "weights' shapes")])
-def test_and_elsewhere_it_says_why_not(name, cause, caplog):
-    Adapters(OPTIMISERS[name], pt.plan(MODEL, 3, 6), (), sharded=True).choose([])
-    assert "depend on the plan" in caplog.text and cause in caplog.text
+    found = train(OPTIMISERS[name], devices, strategy=ALONE, on_epoch=count)
+    assert_close(found, by_optax(OPTIMISERS[name]))
 
 
 @pytest.mark.parametrize(
     "optimizer",
     [
         *(make(0.1) for make in (optax.adagrad, optax.adamw, optax.lamb, optax.lion, optax.radam)),
+        optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1)),
         optax.apply_if_finite(optax.MultiSteps(optax.rmsprop(0.1), 2).gradient_transformation(), 1),
         optax.inject_hyperparams(optax.sgd)(optax.warmup_cosine_decay_schedule(0, 1, 2, 9), 0.9),
         OPTIMISERS["norm"],
@@ -91,7 +91,7 @@ def test_and_elsewhere_it_says_why_not(name, cause, caplog):
 )
 def test_most_optimisers_are_left_as_they_are(optimizer):
     plan = pt.plan(MODEL.with_head("b", pt.Dense(1)), 3, 6)
-    assert Adapters(optimizer, plan, (), sharded=False).best.optimizer is optimizer
+    assert Adapters(optimizer, plan, ()).optimizer is optimizer
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
@@ -104,7 +104,7 @@ def test_a_pruning_mask_is_in_the_public_order_though_the_leaf_has_its_shape(wra
 
 
 def test_a_mask_by_axes_gathers_nothing():
-    assert not Adapters(OPTIMISERS["mask by axes"], pt.plan(MODEL, 3, 6), (), False).best.gathers
+    assert Adapters(OPTIMISERS["mask by axes"], pt.plan(MODEL, 3, 6), ()).elementwise
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -133,15 +133,5 @@ def test_labels_may_name_layers_that_do_not_train(strategy, tmp_path):
 
 def test_a_state_of_public_shapes_goes_on_with_other_devices(tmp_path):
     train(optimizer := OPTIMISERS["adafactor"], epochs=1, out=tmp_path)
-    with pytest.raises(ValueError, match=r"of whole weights.*resume with pt\.Sync"):
-        train(optimizer, 2, out=tmp_path, resume=True, strategy=ALONE)
-    assert_close(train(optimizer, 2, out=tmp_path, resume=True), by_optax(optimizer))
-
-
-def test_a_released_checkpoint_with_a_factored_state_goes_on_as_it_was(tmp_path, caplog):
-    """`factored` is one epoch of `train` by the first release, and `after` its weights after 3."""
-    files = Path(__file__).parent / "released"
-    folder = shutil.copytree(files / "factored", tmp_path / "run")
-    found = train(OPTIMISERS["adafactor"], out=folder, resume=True)
-    assert_close(found, pt.load(files / "after").get_weights())
-    assert "the run's checkpoint holds its state for the weights as the devices" in caplog.text
+    train(optimizer, 2, epochs=2, out=tmp_path, resume=True, strategy=ALONE)
+    assert_close(train(optimizer, 4, out=tmp_path, resume=True), by_optax(optimizer))

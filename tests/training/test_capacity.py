@@ -3,6 +3,7 @@ import re
 import numpy as np
 import optax
 import pytest
+from scipy import sparse
 
 import partition as pt
 from partition.hardware import machine
@@ -39,6 +40,16 @@ def test_downpour_counts_its_two_more_copies_of_the_weights(monkeypatch):
     with pytest.raises(ValueError, match="does not fit"):
         pt.train(plan, DATA, epochs=1, strategy=pt.Downpour(1))
     assert pt.train(plan, DATA, epochs=1).step == 1
+
+
+def test_a_sparse_inputs_whole_gradient_counts_if_the_optimiser_needs_it(monkeypatch):
+    x = pt.Input((10**5,), sparse=True)
+    plan = pt.plan(pt.Model(x, pt.Dense(2)(x)), 1, 2)
+    monkeypatch.setattr(capacity, "device_memory", lambda: 1.2 * plan.summary()["memory_bytes"][0])
+    data, momentum = (sparse.eye_array(2, 10**5), np.arange(2)), optax.sgd(0.1, 0.9)
+    with pytest.raises(ValueError, match="does not fit"):
+        pt.train(plan, data, epochs=1, optimizer=momentum)
+    assert pt.train(plan, data, epochs=1, optimizer=pt.lazy(momentum)).step == 1
 
 
 def test_the_optimiser_the_frozen_layers_and_the_replicas_count(monkeypatch):

@@ -173,6 +173,16 @@ def test_patience_keeps_the_best_weights_across_resumes(strategy, tmp_path):
     longer = resumed(best + 4, patience=None)
     assert "best_epoch" not in longer.summary
     assert_close(longer.network.get_weights(), seen[best + 3], 0)
+    assert_close(pt.load(tmp_path / "best_network").get_weights(), seen[best - 1], 0)
+    assert resumed(best + 4).summary["best_epoch"] == best
+    assert_close(pt.load(tmp_path).get_weights(), seen[best - 1], 0)
+
+
+def test_patience_ends_a_run_whose_validation_loss_is_never_finite(caplog):
+    options = {"loss": "squared_error", "validation_data": (V * 1e30, W), "patience": 2}
+    summary = pt.train(linear(1), (X, Y), epochs=9, **options).summary
+    assert (summary["epochs"], summary["ended"], "best_epoch" in summary) == (2, "patience", False)
+    assert "No epoch had a finite validation loss" in caplog.text
 
 
 def test_the_best_weights_are_as_a_callback_left_them():
@@ -191,13 +201,6 @@ def test_a_resumed_run_says_which_options_were_dropped(tmp_path, capsys):
     assert "patience is now None, and was 4" in said and "and was balanced" in said
 
 
-def test_a_final_sigmoid_is_read_as_a_probability():
-    model = pt.sequential(6, pt.Dense(1, activation="sigmoid"))
-    options = {"loss": lambda net, b: net(b)[:, 0], "test_data": (V, W > 0), "metrics": "accuracy"}
-    line, net = still(model, (X, Y > 0), **options)
-    assert line["test_accuracy"] == sk.accuracy_score(W > 0, net.predict(V) > 0.5)
-
-
 def test_libsvm_may_mark_unlabelled_examples_with_0(tmp_path):
     y = np.array([-1, 1, 0])[Y]
     dump_svmlight_file(X, y, str(tmp_path / "a.svm"))
@@ -206,15 +209,13 @@ def test_libsvm_may_mark_unlabelled_examples_with_0(tmp_path):
     assert line["loss"] == pytest.approx(expected, 1e-5)
 
 
-def test_a_late_fault_in_validation_data_that_nobody_asked_for_stops_no_run(tmp_path, caplog):
+def test_a_late_fault_in_the_datas_own_validation_arrays_is_raised(tmp_path):
     spoilt = np.where(np.arange(45)[:, None] == 30, np.nan, V)
     for name, array in {"x_train": X, "y_train": Y, "x_val": spoilt, "y_val": W}.items():
         np.save(tmp_path / name, array)
     (tmp_path / "values.svm").write_text("1 1:1")
-    assert "validation_loss" not in still(linear(3), tmp_path)[0]
-    assert "nan in example 30" in caplog.text
     with pytest.raises(ValueError, match="nan in example 30"):
-        still(linear(3), tmp_path, patience=1)
+        still(linear(3), tmp_path)
 
 
 def test_an_input_may_be_named_x_val():
@@ -226,12 +227,16 @@ def test_an_input_may_be_named_x_val():
 @pytest.mark.parametrize(
     "extra", [{"x_val": V}, {"x_val": V, "y_val": W[:3]}, {"x_val": V, "y_val": W + 7}]
 )
-def test_validation_data_that_nobody_asked_for_stops_no_run(extra, caplog):
-    data = {"x_train": X, "y_train": Y} | extra
-    assert "validation_loss" not in still(linear(3), data)[0]
-    assert "The validation data is not used" in caplog.text
+def test_faults_in_the_datas_own_validation_arrays_are_refused(extra):
     with pytest.raises(ValueError, match=r"validation data|\(val\)"):
-        still(linear(3), data, patience=2)
+        still(linear(3), {"x_train": X, "y_train": Y} | extra)
+
+
+def test_an_array_that_only_the_training_data_has_is_missed_before_the_first_step(tmp_path):
+    data = {"x_train": X, "trust_train": Y, "x_val": V}
+    with pytest.raises(ValueError, match="the loss reads 'trust', but the validation data has"):
+        still(linear(1), data, loss=lambda net, b: net(b)[:, 0] * b["trust"], out=tmp_path)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_a_program_may_still_log_its_own_validation_loss_and_be_quiet(capsys):

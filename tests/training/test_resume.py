@@ -154,12 +154,27 @@ def test_any_optimisers_state_comes_back(tmp_path, optimizer, strategy):
     assert_same(train(tmp_path, epochs=2, **options), train(None, epochs=2, **options))
 
 
-def test_state_that_depends_on_the_plan_is_refused_on_another(tmp_path):
-    options = {"model": SMOOTH, "optimizer": optax.adafactor(0.01, min_dim_size_to_factor=2)}
-    options["strategy"] = ALONE
-    train(tmp_path, epochs=1, devices=2, **options)
-    with pytest.raises(ValueError, match="depends on the plan"):
-        train(tmp_path, devices=5, **options)
+def test_other_settings_of_the_optimiser_are_said(tmp_path, capsys):
+    def said(epochs, optimizer):
+        train(tmp_path, model=SMOOTH, epochs=epochs, optimizer=optimizer)
+        return [line for line in capsys.readouterr().err.splitlines() if "optimiser" in line]
+
+    said(1, optax.sgd(0.02, 0.9))
+    assert said(2, optax.sgd(0.02, 0.9)) == []
+    assert "it now has 0.005, and had 0.02" in said(3, optax.sgd(0.005, 0.9))[0]
+    assert "settings have changed" in said(4, optax.sgd(0.005, 0.9, nesterov=True))[0]
+
+
+@pytest.mark.parametrize("strategy", [pt.Sync(), pytest.param(ALONE, marks=pytest.mark.slow)])
+def test_a_rate_in_the_state_comes_from_the_new_call(strategy, tmp_path, capsys):
+    def weights(epochs, rate):
+        options = {"model": SMOOTH, "epochs": epochs, "strategy": strategy}
+        optimizer = optax.inject_hyperparams(optax.sgd)(rate, 0.9)
+        return train(tmp_path, optimizer=optimizer, **options).network.get_weights()
+
+    before = weights(1, 0.02)
+    assert_close(weights(2, 0.0), before, 0)
+    assert "had 0.02" in capsys.readouterr().err
 
 
 def test_a_finished_run_is_returned_as_it_is_or_extended(folder, whole):

@@ -116,11 +116,19 @@ def test_a_search_that_fails_restores_the_weights(caplog):
 
     plan = pt.plan(MODEL, 2, 211)
     run = pt.train(plan, X, epochs=9, loss=misleading, strategy=pt.Sandblaster(1))
-    assert (run.epoch, run.summary["ended"]) == (1, "converged")
+    assert (run.epoch, run.summary["ended"]) == (1, "stalled")
     assert "this may be no minimum" in caplog.text
     jax.tree.map(
         np.testing.assert_array_equal, run.network.get_weights(), network(plan).get_weights()
     )
+
+
+@pytest.mark.slow
+def test_inputs_of_very_different_scales_do_not_pass_for_converged_far_from_the_optimum():
+    x = np.random.default_rng(0).standard_normal((64, 2)) * [1e-2, 1e5]
+    options = {"loss": "squared_error", "strategy": pt.Sandblaster(1), "epochs": 200}
+    summary = pt.train(pt.sequential(2, pt.Dense(1)), (x, 100 * x[:, 0]), **options).summary
+    assert summary["ended"] != "converged" or summary["loss"] < 1e-6  # the optimum is 0
 
 
 def test_it_backs_off_from_where_the_loss_is_not_finite():

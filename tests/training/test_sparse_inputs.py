@@ -92,13 +92,6 @@ def test_what_needs_the_whole_kernel_gets_it(reason, caplog):
 
 
 @pytest.mark.slow
-def test_adam_leaves_untouched_rows():
-    start = pt.Network(pt.plan(model(), 1, 1), rngs=nnx.Rngs(0)).get_weights()["wide"]["kernel"]
-    moved = weights(True, optimizer=optax.adamw(0.1, weight_decay=1))["wide"]["kernel"] != start
-    assert np.array_equal(np.flatnonzero(moved.any(1)), np.unique(IDS))
-
-
-@pytest.mark.slow
 def test_a_run_is_resumed_by_another_strategy_and_served(tmp_path):
     weights(True, epochs=1, devices=3, strategy=IN_TURN, out=tmp_path)
     weights(True, epochs=2, devices=2, out=tmp_path, resume=True)

@@ -213,10 +213,10 @@ def test_the_others_take_over_the_data_of_a_replica_that_fails(n_push, caplog):
     assert "Replica 1 failed, and the others take over its data. OSError: its cable" in caplog.text
 
 
-def test_an_error_in_a_shard_is_not_blamed_on_the_replicas(caplog):
-    broken = optax.GradientTransformation(lambda weights: (), lambda *_: 1 / 0)
+def test_an_error_in_a_shard_is_not_blamed_on_the_replicas(caplog, monkeypatch):
+    monkeypatch.setattr("partition.training.server.shards.apply_gradient", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match=r"a parameter shard failed\. ZeroDivisionError"):
-        pt.train(MODEL, (X, Y), epochs=1, optimizer=broken, strategy=pt.Downpour(2))
+        pt.train(MODEL, (X, Y), epochs=1, strategy=pt.Downpour(2))
     assert "take over" not in caplog.text
 
 
@@ -301,8 +301,8 @@ def test_mistaken_options(make, message):
 def test_shards_are_even_with_shared_weights_too():
     from partition.training.server.division import Division
 
-    convs = [pt.Conv(n, 3) for n in (16, 16, 16, 16, 16)]
-    net = network(pt.plan(pt.sequential((4, 4, 16), *convs, pt.Local(1, 1)), 5, 1))
+    convs = [pt.Conv(8, 3)] * 5  # each too small to be cut into slices
+    net = network(pt.plan(pt.sequential((4, 4, 8), *convs, pt.Local(1, 1)), 5, 1))
     leaves = {k: {n: v.get_value() for n, v in own.items()} for k, own in net.layers.items()}
     shards = Division(program_of(net)).divide(leaves)
     assert len({sum(x.size for x in jax.tree.leaves(shard)) for shard in shards}) == 1

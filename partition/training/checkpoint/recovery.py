@@ -31,8 +31,8 @@ class Recovering:
         self._losses = 0  # in a row
 
     @property
-    def converged(self) -> bool:
-        return self._trainer.converged
+    def ended(self) -> str | None:
+        return self._trainer.ended
 
     @property
     def failed_replicas(self) -> int:

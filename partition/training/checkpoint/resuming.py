@@ -4,6 +4,7 @@ Of several processes only the first reads it, so the others need not see the fol
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ import numpy as np
 from partition.dsl.description import restore
 from partition.errors import UsageError
 from partition.runtime.processes import on_first
-from partition.storage import Checkpoint, RunFolder
+from partition.storage import Checkpoint, LazyArrays, RunFolder
+from partition.training.checkpoint.migration import migrated
 from partition.training.evaluation import Best
 from partition.training.job import Job, Trainer
+from partition.training.optimizer.adapters import Adapters
+from partition.training.optimizer.settings import changes
 
 
 def identity(job: Job) -> dict[str, Any]:
@@ -27,28 +31,43 @@ def identity(job: Job) -> dict[str, Any]:
 
 
 class Resumption:
-    """`progress` is empty if there is nothing to go on from."""
+    """`progress` is empty if there is nothing to go on from. `settings` are the optimiser's now,
+    and `changes` says how they differ from the checkpoint's."""
 
-    def __init__(self, folder: RunFolder | None, job: Job) -> None:
+    def __init__(self, folder: RunFolder | None, job: Job, adapters: Adapters | None) -> None:
         self._checkpoint: Checkpoint | None = None
-        self.progress = on_first(lambda _: self._find(folder, job))
+        self._adapters, self.progress = adapters, on_first(lambda _: self._find(folder, job))
         self.best: Best | None = None  # once it is loaded
-
-    def state_names(self) -> list[str]:
-        return [*_Group(self._checkpoint, "state")] if self.progress else []
+        self.settings = adapters.settings() if adapters else {}
+        before = self.progress.get("optimizer")
+        self.changes = [*filter(None, [before and changes(before, self.settings)])]
 
     def load_into(self, trainer: Trainer) -> None:
         if self.progress:
             for layer in trainer.network.layers:
-                weights = _Group(self._checkpoint, f"weights of {layer}")
+                weights = _group(self._checkpoint, f"weights of {layer}")
                 trainer.network.set_weights({layer: dict(weights)})
             trainer.adopt(changed=True)
-            trainer.restore(_Group(self._checkpoint, "state"))
+            trainer.restore(self._state(trainer))
         if best := self.progress.get("best"):
             layers = trainer.network.layers
-            own = {k: dict(_Group(self._checkpoint, f"best weights of {k}")) for k in layers}
+            own = {k: dict(_group(self._checkpoint, f"best weights of {k}")) for k in layers}
             self.best = Best(best["epoch"], best["loss"], own)
         self._checkpoint = None  # with the arrays that it has read
+
+    def _state(self, trainer: Trainer) -> Mapping[str, np.ndarray]:
+        state, before = _group(self._checkpoint, "state").arrays, self.progress.get("optimizer")
+        if self._adapters and not before:  # formats 1 and 2
+            settings = self.progress.get("settings", {})
+            state = migrated(state, trainer.state(), self._adapters, settings)
+        # Settings that are kept in the state come from the new call too.
+        for name, value in self.settings.get("injected", {}).items():
+            if name in state and not (before and before["injected"].get(name) == value):
+                if not before and not np.array_equal(was := state[name](), value):
+                    setting, now = name.split("'")[-2], np.array(value, was.dtype)
+                    self.changes.append(f"{setting} is now {now!s}, and was {was!s}")
+                state[name] = partial(np.array, value)
+        return _Group(state)
 
     def _find(self, folder: RunFolder | None, job: Job) -> dict[str, Any]:
         self._checkpoint = folder.last_checkpoint() if folder else None
@@ -69,17 +88,24 @@ class Resumption:
 
 
 class _Group(Mapping[str, np.ndarray]):
-    """Each array is read and sent when it is asked for."""
-
-    def __init__(self, checkpoint: Checkpoint | None, name: str) -> None:
-        self._own = checkpoint.group(name) if checkpoint else {}
-        self._names = on_first(lambda _: [*self._own])
+    def __init__(self, arrays: LazyArrays) -> None:
+        self.arrays = arrays
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return on_first(lambda _: self._own[name])
+        return self.arrays[name]()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self.arrays)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.arrays)
+
+
+def _group(checkpoint: Checkpoint | None, name: str) -> _Group:
+    """Each array is read and sent when it is asked for."""
+    own = checkpoint.group(name) if checkpoint else {}
+
+    def read(key: str) -> np.ndarray:
+        return on_first(lambda _: own[key])
+
+    return _Group({key: partial(read, key) for key in on_first(lambda _: [*own])})

@@ -25,7 +25,7 @@ from partition.errors import TrainingError, UsageError
 from partition.runtime.network import get_layer, program_of
 from partition.runtime.processes import on_first
 from partition.storage import LazyArrays, RunFolder
-from partition.storage.runs import Line
+from partition.storage.runs import BEST, Line
 from partition.training.capacity import has_room_for_a_copy
 from partition.training.checkpoint.resuming import identity
 from partition.training.evaluation import Best
@@ -88,6 +88,10 @@ class Saver:
     def save_network(self) -> None:
         gather = partial(get_layer, self._trainer.network)
         self._write("the network", lambda ask: self._folder.save(ask), gather)
+
+    def save_best(self, best: Best) -> Path:
+        self._write("the best network", lambda _: self._folder.save(best.weights.__getitem__, BEST))
+        return self.path / BEST
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._write("the summary", lambda _: self._folder.finish(summary))

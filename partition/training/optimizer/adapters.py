@@ -4,10 +4,9 @@ Most run on the leaves as they are. One that looks at their number of axes is sh
 number, which costs nothing. Any other is shown the public weights, gathered on every device.
 """
 
-import logging
 import math
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,101 +14,78 @@ from optax import GradientTransformation
 
 from partition.plans import Plan, inside
 from partition.runtime.weights import Rows, WeightLayout, layouts
+from partition.training.optimizer.calling import refusal, taking_loss
 from partition.training.optimizer.dependence import Dependence, dependence, trace
-from partition.training.optimizer.states import Public, weight_of
+from partition.training.optimizer.idle import ignores_padding
+from partition.training.optimizer.settings import Settings, settings_of
+from partition.training.optimizer.states import Public, mirrored, name_of, weight_of
 
 Layouts = dict[str, dict[str, WeightLayout]]
 
 
-class Adapted(NamedTuple):
-    optimizer: GradientTransformation
-    gathers: bool = False
-    fault: str | None = None  # why its results depend on the plan, if they do
-
-
 class Adapters:
-    """`sharded` says that each part's weights are updated by themselves, as under Downpour."""
+    """`optimizer` is the one to run. If it is `elementwise`, it treats each value by itself."""
 
-    def __init__(
-        self, optimizer: GradientTransformation, plan: Plan, frozen: Collection[str], sharded: bool
-    ) -> None:
+    def __init__(self, given: GradientTransformation, plan: Plan, frozen: Collection[str]) -> None:
         graph = inside(plan).graph
         every = {name: layouts(p) for name, p in inside(plan).placements.items() if p.node.weights}
         learned = {
             layer: {k: v for k, v in own.items() if k not in graph.running.get(layer, ())}
             for layer, own in every.items()
         }
-        self._layouts = {layer: own for layer, own in learned.items() if layer not in frozen}
-        self._public = _abstract(lambda layout: layout.shape, self._layouts)
-        self._apart = sharded and plan.devices > 1
-        self._leaves = _abstract(self._held, self._layouts)
-        self._as_given = self.best = Adapted(optimizer)
+        self.layouts = {layer: own for layer, own in learned.items() if layer not in frozen}
+        self._public = _abstract(lambda layout: layout.shape, self.layouts)
+        self._leaves = _abstract(lambda layout: layout.whole_shape, self.layouts)
         # Labels and masks may name only the trained layers, or all, or all of `get_weights()`.
-        for named in (self._layouts, learned, every):
-            completed = optimizer if named == self._layouts else _completed(optimizer, named)
-            if _works(completed, self._public):
-                self._as_given = self._judged(completed, completed)
-                self.best = self._best(completed)
-                break
+        self._given = self._fitted(taking_loss(given), learned, every)
+        self.optimizer, found = self._given, self._dependence(self._leaves)
+        if found is Dependence.LAYOUT:
+            shown = _abstract(lambda x: _ranked_shape(x, x.whole_shape), self.layouts)
+            self.optimizer, found = _ranked(self._given, self.layouts), self._dependence(shown)
+        if found is Dependence.LAYOUT:
+            self.optimizer = _on_public(self._given, self.layouts)
+        self.elementwise = found is Dependence.NONE
 
-    def choose(self, saved: Collection[str]) -> GradientTransformation:
-        """For a run that goes on from a state with the names in `saved`, if there are any."""
-        chosen = self.best
-        if saved and chosen is not self._as_given and not self._has_state(chosen, saved):
-            why = "the run's checkpoint holds its state for the weights as the devices store them"
-            if self._has_state(self._as_given, saved):
-                chosen = self._as_given._replace(fault=why)
-        if chosen.fault and not any(name.startswith(".public") for name in saved):  # it is refused
-            logging.getLogger("partition").warning(
-                "The optimiser's steps depend on the plan, and differ from those that it would "
-                "take on get_weights(), because %s. A new run with pt.Sync has no such fault.",
-                chosen.fault,
-            )
-        return chosen.optimizer
+    def settings(self) -> Settings:
+        return settings_of(self._given, self._public)
 
-    def _held(self, layout: WeightLayout) -> tuple[int, ...]:
-        return layout.leaf_shape if self._apart and isinstance(layout, Rows) else layout.whole_shape
+    def stored_names(self) -> set[str]:
+        """Those of the state that it would have for the weights as the devices store them."""
+        try:
+            state = jax.eval_shape(self._given.init, self._leaves)
+        except Exception:  # it works on the public shapes alone
+            return set()
+        return {name_of(path) for path, _ in jax.tree.leaves_with_path(state)}
 
-    def _best(self, optimizer: GradientTransformation) -> Adapted:
-        if not self._as_given.gathers:
-            return self._as_given
-        ranked = self._judged(optimizer, _ranked(optimizer, self._layouts))
-        if not ranked.gathers:
-            return ranked
-        if self._apart:
-            why = "it uses the weights' shapes, and each of Downpour's shards has only a part"
-            self._as_given = Adapted(optimizer, fault=why)
-            return self._as_given
-        return Adapted(_on_public(optimizer, self._layouts), gathers=True)
+    def _fitted(self, given: GradientTransformation, *named: Layouts) -> GradientTransformation:
+        errors = []
+        for optimizer in (given, *(_completed(given, each) for each in named)):
+            try:
+                trace(optimizer, self._public)
+                return optimizer
+            except Exception as error:  # the user's own code may raise any
+                errors.append(error)
+        raise refusal(errors[-1]) from errors[-1]
 
-    def _judged(self, optimizer: GradientTransformation, adapted: Any) -> Adapted:
-        """With `gathers` if the `adapted` optimiser will not do."""
-        shown = self._leaves
-        if adapted is not optimizer:
-            shown = _abstract(lambda x: _ranked_shape(x, self._held(x)), self._layouts)
-        found = dependence(optimizer, self._public, shown)
-        why = "it takes norms, and each of Downpour's shards takes them of its own part alone"
-        fault = why if self._apart and found is Dependence.NORMS else None
-        return Adapted(adapted, found is Dependence.LAYOUT, fault)
-
-    def _has_state(self, adapted: Adapted, names: Collection[str]) -> bool:
-        if not _works(adapted.optimizer, self._leaves):
-            return False
-        state = jax.eval_shape(adapted.optimizer.init, self._leaves)
-        paths = [path for path, _ in jax.tree.leaves_with_path(state)]
-        return {*map(jax.tree_util.keystr, paths)} == {*names}
+    def _dependence(self, shown: Any) -> Dependence:
+        found, public = dependence(self._given, self._public, shown), self._public
+        sizes = {x.size for x in jax.tree.leaves(public)} - {1}
+        state = jax.tree.leaves_with_path(jax.eval_shape(self._given.init, public))
+        # A state that is not kept under its weight's name could not be saved in the public order.
+        if any(x.size in sizes and not mirrored(public, path, [x]) for path, x in state):
+            return Dependence.LAYOUT
+        padded = _size(shown) > _size(public)
+        if found is Dependence.NORMS and padded and not ignores_padding(self._given, shown):
+            return Dependence.LAYOUT
+        return found
 
 
 def _abstract(shape: Callable[[WeightLayout], tuple[int, ...]], tree: Layouts) -> Any:
     return jax.tree.map(lambda layout: jax.ShapeDtypeStruct(shape(layout), jnp.float32), tree)
 
 
-def _works(optimizer: GradientTransformation, weights: Any) -> bool:
-    try:
-        trace(optimizer, weights)
-    except Exception:  # if nothing works, training meets the error again and reports it
-        return False
-    return True
+def _size(weights: Any) -> int:
+    return sum(x.size for x in jax.tree.leaves(weights))
 
 
 def _completed(optimizer: GradientTransformation, named: Layouts) -> GradientTransformation:
@@ -122,8 +98,8 @@ def _completed(optimizer: GradientTransformation, named: Layouts) -> GradientTra
             for layer, own in shapes.items()
         }
 
-    def update(gradient: Any, state: Any, weights: Any) -> Any:
-        updates, state = optimizer.update(complete(gradient), state, complete(weights))
+    def update(gradient: Any, state: Any, weights: Any, **extra: Any) -> Any:
+        updates, state = optimizer.update(complete(gradient), state, complete(weights), **extra)
         return {layer: {k: updates[layer][k] for k in own} for layer, own in weights.items()}, state
 
     return GradientTransformation(lambda weights: optimizer.init(complete(weights)), update)
@@ -152,9 +128,9 @@ def _ranked(optimizer: GradientTransformation, tree: Layouts) -> GradientTransfo
     def init(weights: Any) -> Any:
         return reshaped(optimizer.init(shown(weights)), shown(weights), weights)
 
-    def update(gradient: Any, state: Any, weights: Any) -> Any:
+    def update(gradient: Any, state: Any, weights: Any, **extra: Any) -> Any:
         given = reshaped((gradient, state, weights), weights, shown(weights))
-        return reshaped(optimizer.update(*given), shown(weights), weights)
+        return reshaped(optimizer.update(*given, **extra), shown(weights), weights)
 
     return GradientTransformation(init, update)
 
@@ -163,8 +139,8 @@ def _on_public(optimizer: GradientTransformation, tree: Layouts) -> GradientTran
     def public(leaves: Any) -> Any:
         return jax.tree.map(lambda layout, leaf: layout.to_public(leaf), tree, leaves)
 
-    def update(gradient: Any, state: Public, weights: Any) -> Any:
-        updates, inner = optimizer.update(public(gradient), state.public, public(weights))
+    def update(gradient: Any, state: Public, weights: Any, **extra: Any) -> Any:
+        updates, inner = optimizer.update(public(gradient), state.public, public(weights), **extra)
         return jax.tree.map(lambda layout, x: layout.to_leaf(x), tree, updates), Public(inner)
 
     return GradientTransformation(lambda weights: Public(optimizer.init(public(weights))), update)

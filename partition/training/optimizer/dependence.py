@@ -12,10 +12,12 @@ import jax
 import numpy as np
 import optax
 
+LOSS = jax.ShapeDtypeStruct((), np.float32)
+
 
 class Dependence(IntEnum):
     NONE = 0  # it treats each value by itself
-    NORMS = 1  # it also takes norms of whole arrays, which neither order nor zeros change
+    NORMS = 1  # it also reads the loss, or takes norms of whole arrays, which no order changes
     LAYOUT = 2
 
 
@@ -23,8 +25,9 @@ _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "atan2", "cbrt", "ceil", "clamp", "convert_element_type"),
     *("copy", "cos", "div", "eq", "erf", "exp", "exp2", "expm1", "floor", "ge", "gt"),
     *("integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul"),
-    *("ne", "neg", "nextafter", "not", "or", "pow", "real", "reduce_precision", "round", "rsqrt"),
-    *("select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor"),
+    *("name", "ne", "neg", "nextafter", "not", "or", "pow", "real", "reduce_precision", "round"),
+    *("rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tan"),
+    *("tanh", "xor"),
 }
 
 
@@ -33,41 +36,36 @@ def dependence(optimizer: optax.GradientTransformation, public: Any, given: Any)
 
     One that looks at shapes in Python, as a mask or a mean does, has two different traces.
     """
-    traced = trace(optimizer, public)
-    try:
-        other = trace(optimizer, given)
-    except Exception:  # it works on the public shapes alone
+    traced, shapes = trace(optimizer, public), _arrays(jax.tree.leaves(public))
+    if not traces_alike(optimizer, traced, given) or _arrays(traced.consts) & shapes:
         return Dependence.LAYOUT
-    if _outline(traced) != _outline(other):
-        return Dependence.LAYOUT
-    shapes = _arrays(jax.tree.leaves(public))
-    if _arrays(traced.consts) & shapes:
-        return Dependence.LAYOUT
-    return max(_dependences(traced.jaxpr, shapes), default=Dependence.NONE)
-
-
-def reduces_weights(optimizer: optax.GradientTransformation, weights: Any) -> bool:
-    """Whether it may take a norm of anything that depends on the weights, as LAMB does."""
-
-    def reduces(equation: Any) -> bool:
-        inner = (each for jaxpr in _inner(equation) for each in jaxpr.eqns)
-        return equation.primitive.name in ("reduce_sum", "reduce_max") or any(map(reduces, inner))
-
-    jaxpr = trace(optimizer, weights).jaxpr
-    known = {*map(id, jaxpr.invars[len(jaxpr.invars) // 2 :])}
-    for equation in jaxpr.eqns:
-        if not known.isdisjoint(map(id, equation.invars)):
-            if reduces(equation):
-                return True
-            known.update(map(id, equation.outvars))
-    return False
+    read = {id(v) for equation in traced.eqns for v in equation.invars}
+    least = Dependence.NORMS if id(traced.jaxpr.invars[-1]) in read else Dependence.NONE
+    return max([least, *_dependences(traced.jaxpr, shapes)])
 
 
 def trace(optimizer: optax.GradientTransformation, weights: Any) -> Any:
-    def step(gradient: Any, weights: Any) -> Any:
-        return optimizer.update(gradient, optimizer.init(weights), weights)
+    def step(gradient: Any, weights: Any, loss: Any) -> Any:
+        return optimizer.update(gradient, optimizer.init(weights), weights, value=loss)
 
-    return jax.make_jaxpr(step)(weights, weights)
+    return jax.make_jaxpr(step)(weights, weights, LOSS)
+
+
+def traces_alike(optimizer: optax.GradientTransformation, traced: Any, weights: Any) -> bool:
+    """Whether it does on these weights what it was `traced` to do on those of other shapes."""
+    try:
+        other = trace(optimizer, weights)
+    except Exception:  # it works on the first shapes alone
+        return False
+    return outline(traced) == outline(other)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """At any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from equations(inner)
 
 
 def _arrays(values: Any) -> set[tuple[int, ...]]:
@@ -75,27 +73,27 @@ def _arrays(values: Any) -> set[tuple[int, ...]]:
     return {x.shape for x in values if x.size > 1}
 
 
-def _inner(equation: Any) -> list[Any]:
+def inner_jaxprs(equation: Any) -> list[Any]:
     values = (x for p in equation.params.values() for x in (p if isinstance(p, tuple) else [p]))
     return [x for x in (getattr(x, "jaxpr", x) for x in values) if hasattr(x, "eqns")]
 
 
-def _outline(traced: Any) -> list[Any]:
+def outline(traced: Any) -> list[Any]:
     """Its operations, their wiring and its constants, without any shapes."""
-    outline: list[Any] = [np.asarray(x).tobytes() for x in traced.consts if not _is_key(x)]
+    found: list[Any] = [np.asarray(x).tobytes() for x in traced.consts if not _is_key(x)]
     waiting = [traced.jaxpr]
     for jaxpr in waiting:
         names: dict[Any, Any] = {v: i for i, v in enumerate(jaxpr.invars)}
         for equation in jaxpr.eqns:
             read = [_name(v, names) for v in equation.invars]
-            if equation.primitive.name in ("broadcast_in_dim", "squeeze"):
+            if equation.primitive.name in ("broadcast_in_dim", "reshape", "squeeze"):
                 names[equation.outvars[0]] = read[0]
                 continue
-            outline.append((equation.primitive.name, read))
-            names |= {v: (len(outline), i) for i, v in enumerate(equation.outvars)}
-            waiting += _inner(equation)
-        outline.append([_name(v, names) for v in jaxpr.outvars])
-    return outline
+            found.append((equation.primitive.name, read))
+            names |= {v: (len(found), i) for i, v in enumerate(equation.outvars)}
+            waiting += inner_jaxprs(equation)
+        found.append([_name(v, names) for v in jaxpr.outvars])
+    return found
 
 
 def _name(variable: Any, names: dict[Any, Any]) -> Any:
@@ -111,7 +109,7 @@ def _dependences(jaxpr: Any, shapes: set[tuple[int, ...]]) -> Iterator[Dependenc
     written = [v for equation in jaxpr.eqns for v in equation.invars if hasattr(v, "val")]
     if _arrays(v.aval for v in (*jaxpr.constvars, *written)) & shapes:
         yield Dependence.LAYOUT  # an array of its own, such as a mask, is in the public order
-    sizes: set[Any] = set()  # squares and absolute values, which are zero in the padding
+    sizes: set[Any] = set()  # squares and absolute values, whose largest no zero can change
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, equation.invars
         read, made = (_arrays(v.aval for v in each) for each in (operands, equation.outvars))
@@ -120,7 +118,9 @@ def _dependences(jaxpr: Any, shapes: set[tuple[int, ...]]) -> Iterator[Dependenc
         if squares or sums or name in ("abs", "square", "integer_pow"):
             sizes.update(equation.outvars)
         if name in ("jit", "cond", "while", "custom_jvp_call"):
-            yield from (found for each in _inner(equation) for found in _dependences(each, shapes))
+            yield from (
+                found for each in inner_jaxprs(equation) for found in _dependences(each, shapes)
+            )
         elif (read | made) & shapes:
             if name == "broadcast_in_dim" or name in _ELEMENTWISE:
                 yield Dependence.NONE if read <= made else Dependence.LAYOUT

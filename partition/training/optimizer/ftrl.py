@@ -27,6 +27,9 @@ def ftrl(learning_rate: float, *, l1: float = 0, l2: float = 0) -> optax.Gradien
     """
     for name, value in {"learning_rate": learning_rate, "l1": l1, "l2": l2}.items():
         least = 1e-30 * (name == "learning_rate")
+        if isinstance(value, jax.core.Tracer):  # from `optax.inject_hyperparams`
+            continue
+        value = value.item() if isinstance(value, jax.Array) and not value.ndim else value
         if not (isinstance(value, numbers.Real) and least <= value < math.inf):
             raise UsageError(
                 f"ftrl: {name} is {value!r}; give a number, {'over 0' if least else '0 or more'}"
@@ -46,9 +49,9 @@ def ftrl(learning_rate: float, *, l1: float = 0, l2: float = 0) -> optax.Gradien
     def update(gradient: Any, state: FtrlState, params: Any = None) -> tuple[Any, FtrlState]:
         if params is None:
             raise UsageError("ftrl needs the weights; call update(gradient, state, params)")
-        results = jax.tree.map(step, gradient, *state, params)
-        outer, inner = jax.tree.structure(gradient), jax.tree.structure((0, 0, 0))
-        updates, z, n = jax.tree.transpose(outer, inner, results)
+        structure: Any = jax.tree.structure(gradient)
+        results = [*map(step, *map(structure.flatten_up_to, (gradient, *state, params)))]
+        updates, z, n = (structure.unflatten([each[i] for each in results]) for i in range(3))
         return updates, FtrlState(z, n)
 
     return optax.GradientTransformation(init, update)

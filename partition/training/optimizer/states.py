@@ -1,11 +1,11 @@
-"""An optimiser's state as named arrays that do not depend on the plan, and back.
+"""An optimiser's state as named arrays, and back. They are Optax's own for `get_weights()`.
 
 A state is held as a list of trees: one for all devices together, or one for each shard.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,9 @@ from partition.runtime import Network
 from partition.runtime.network import program_of
 from partition.runtime.program import ByLayer
 from partition.storage import LazyArrays
-from partition.training.server.division import Division
+
+if TYPE_CHECKING:  # the shards import this module
+    from partition.training.server.division import Division
 
 
 class Public(NamedTuple):
@@ -24,17 +26,27 @@ class Public(NamedTuple):
     public: Any
 
 
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path).removeprefix(".public")
+
+
+def place_of(path: Any) -> tuple[Any, Any]:
+    """The layer and the name of the weight that a leaf of the state is kept under, if any."""
+    layer, name = [None, None, *(getattr(entry, "key", None) for entry in path)][-2:]
+    return layer, name
+
+
 def weight_of(weights: ByLayer, path: Any) -> Any:
     """The weight whose place in the tree a leaf of the state has, or None."""
-    layer, name = [None, None, *(getattr(entry, "key", None) for entry in path)][-2:]
-    return weights.get(layer, {}).get(name)  # type: ignore[arg-type]
+    layer, name = place_of(path)
+    return weights.get(layer, {}).get(name)
 
 
 def mirrored(weights: ByLayer, path: Any, pieces: Sequence[Any]) -> tuple[str, str] | None:
     """The weight whose place in the tree and whose layout a leaf of the state has, if any has."""
     if (weight := weight_of(weights, path)) is None or getattr(path[0], "name", None) == "public":
         return None
-    held = [piece.shape for piece in pieces if piece.shape != (0,)] or [(0,)]
+    held = [piece.shape for piece in pieces if piece.size] or [pieces[0].shape]
     whole = held[0]
     if len(held) > 1:  # they lie end to end, along the axis in which they are short
         axis = next((a for a, n in enumerate(whole) if (n,) != weight.shape[a : a + 1]), 0)
@@ -47,24 +59,18 @@ def mirrored(weights: ByLayer, path: Any, pieces: Sequence[Any]) -> tuple[str, s
 
 
 def export_state(
-    network: Network, weights: ByLayer, trees: Sequence[Any], shards: Division | None = None
+    network: Network, weights: ByLayer, trees: Sequence[Any], shards: "Division | None" = None
 ) -> LazyArrays:
     """Leaves that mirror one of the `weights` take its public shape."""
-    layouts, division = program_of(network).layouts, shards or Division(program_of(network))
+    layouts = program_of(network).layouts
 
     def array(path: Any, pieces: Sequence[Any]) -> np.ndarray:
-        if found := mirrored(weights, path, pieces):
-            whole = len(pieces) == 1 and isinstance(pieces[0], jax.Array)
-            leaf = pieces[0] if whole else division.leaf(*found, [*map(np.asarray, pieces)])
-            return layouts[found[0]][found[1]].gather(leaf)
-        plain = [_plain(piece) for piece in pieces]
-        if all(np.array_equal(piece, plain[0]) for piece in plain):
-            return plain[0]
-        return np.concatenate([piece.ravel() for piece in plain])
+        if not (found := mirrored(weights, path, pieces)):
+            return _plain(pieces[0])  # which all shards have alike
+        leaf = shards.leaf(*found, [*map(np.asarray, pieces)]) if shards else pieces[0]
+        return layouts[found[0]][found[1]].gather(leaf)
 
-    return {
-        jax.tree_util.keystr(path): partial(array, path, pieces) for path, pieces in _leaves(trees)
-    }
+    return {name_of(path): partial(array, path, pieces) for path, pieces in _leaves(trees)}
 
 
 def import_state(
@@ -72,18 +78,12 @@ def import_state(
     weights: ByLayer,
     like: Sequence[Any],
     saved: Mapping[str, np.ndarray],
-    shards: Division | None = None,
+    shards: "Division | None" = None,
 ) -> list[Any]:
     """Trees `like` the given ones. A leaf that mirrors a weight is on the network's devices if
-    there is one tree, and every other leaf is NumPy."""
+    there are no `shards`, and every other leaf is NumPy."""
     program, leaves = program_of(network), _leaves(like)
-    division = shards or Division(program)
-    names = [jax.tree_util.keystr(path) for path, _ in leaves]
-    if any(name.startswith(".public") for name in saved) and len(like) > 1:
-        raise UsageError(
-            "resume: the optimiser's state is of whole weights, which Downpour's shards do not "
-            "have; resume with pt.Sync or on one device, or start a new run from its weights"
-        )
+    names = [name_of(path) for path, _ in leaves]
     if unmatched := sorted(set(names) ^ set(saved)):
         has = "lacks" if unmatched[0] in names else "has"
         raise UsageError(
@@ -98,18 +98,13 @@ def import_state(
             layout = program.layouts[found[0]][found[1]]
             if array.shape == layout.shape:
                 leaf = layout.scatter(program.mesh, array).astype(wanted[0].dtype)
-                return [leaf] if len(wanted) == 1 else division.pieces(*found, leaf)
-        else:
-            shapes = [_plain(piece).shape for piece in wanted]
-            ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
-            if set(shapes) == {array.shape}:
-                return [_like(piece, array) for piece in wanted]
-            if len(wanted) > 1 and array.shape == (ends[-1],):
-                split = zip(wanted, np.split(array, ends[:-1]), shapes, strict=True)
-                return [_like(piece, flat.reshape(shape)) for piece, flat, shape in split]
+                return shards.pieces(*found, leaf) if shards else [leaf]
+        elif array.shape == _plain(wanted[0]).shape:
+            return [_like(piece, array) for piece in wanted]
         raise UsageError(
-            f"resume: the optimiser's state {name} depends on the plan, since the optimiser is not "
-            "elementwise; resume with the devices and the strategy that the run had"
+            f"resume: the run was saved with another optimiser, whose state {name} has the shape "
+            f"{array.shape}; give the optimiser that it began with, or start a new run from its "
+            "weights"
         )
 
     restored = [pieces(name, *leaf) for name, leaf in zip(names, leaves, strict=True)]

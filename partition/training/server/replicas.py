@@ -32,7 +32,7 @@ class ReplicaOptions(NamedTuple):
     n_fetch: float = math.inf
     local_learning_rate: float = 0.0
     overlap: bool = False
-    spread: bool = False  # whether large shared weights are divided among the shards
+    single: bool = False  # whether one shard has all the weights
     exchanges: bool = False  # whether a push's answer brings the weights, if they are due
 
 
@@ -71,8 +71,9 @@ class Replica:
         program = program_of(network)
         self._feeder, self._bounds = Feeder(program), program.plan.graph.bounds
         objective = Objective(job, network)
-        self._tables, self._division = objective.tables, Division(program, options.spread)
-        self._pulling = Pulling(program, job.pulled, self._division)
+        self._tables, self._division = objective.tables, Division(program, options.single)
+        keeps = options.n_fetch > 1 and not options.whole_batch
+        self._pulling = Pulling(program, job.pulled, self._division, keeps)
         self._leaves = job.leaves(network)
         shardings = trained, running, _ = Leaves._make(map(program.shardings, self._leaves))
         # A lone CPU device computes on its shard's arrays as they are.
@@ -97,7 +98,7 @@ class Replica:
 
     def connect(self, shards: Sequence[Actor]) -> None:
         """What was under way with earlier ones is dropped."""
-        self._shards, self._round = [shards[part] for part in self._division.parts], -1
+        self._shards, self._round = [shards[number] for number in self._division.shards], -1
         self._fetching: list[Future[Any]] = []
         self._coming: list[Future[Any]] = []  # a fetch that went with the last push
         self._pushing: tuple[Receipt, list[Future[Any]]] | None = None
@@ -128,7 +129,8 @@ class Replica:
             if versions is None:
                 versions = self._versions
                 before = running = self._leaves.running
-            leaves = self._pulling.filled(self._leaves._replace(running=running), batch, self._pull)
+            leaves = self._leaves._replace(running=running)
+            leaves = self._pulling.filled(leaves, batch, self._pull, rows)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
             losses.append(
                 (value if math.isfinite(value := float(np.asarray(loss))) else None, batch.real)
@@ -140,6 +142,7 @@ class Replica:
             if rate := self._options.local_learning_rate:
                 stepped = within(self._bounds, _less(self._leaves.trained, rate, gradient))
                 self._leaves = self._leaves._replace(trained=stepped)
+                self._pulling.descend(touched, rate)
             accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
         receipts = self._settle()
         self._start_push(
@@ -194,6 +197,7 @@ class Replica:
             running, frozen = map(self._division.join, groups)
             self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
             self._versions, self._fetching = list(versions), []
+            self._pulling.forget()
 
     def _start_push(
         self,
@@ -207,14 +211,15 @@ class Replica:
         if gradient is not None and self._dtype != "float32":
             gradient = _rounded(gradient, self._dtype)
         gradients = [None] * len(self._shards) if gradient is None else divide(gradient)
-        count = sum(loss is not None for loss, _ in receipt.losses)
+        losses = [loss for loss, _ in receipt.losses if loss is not None]
+        count, loss = len(losses), sum(losses) / max(len(losses), 1)
         sums = [summed([own[i] for own in rows], self._dtype) for i in range(len(self._shards))]
         shares = zip(self._shards, gradients, sums, versions, *map(divide, running), strict=True)
         both = self._options.exchanges and self._age >= self._options.n_fetch
         calls = [
             shard.call(
                 "exchange" if both else "push",
-                Push(receipt.round, receipt.task, own, version, before, after, count, some),
+                Push(receipt.round, receipt.task, own, version, before, after, count, some, loss),
             )
             for shard, own, some, version, before, after in shares
         ]

@@ -9,16 +9,17 @@ import jax
 from flax import nnx
 
 from partition.backends.actors import Actor, Backend, LostError, answers, ask_all
-from partition.runtime.network import Network, program_of
+from partition.runtime.network import program_of
 from partition.training.job import Job
-from partition.training.optimizer.dependence import Dependence, dependence
+from partition.training.optimizer.dependence import trace, traces_alike
 from partition.training.server.division import Division
 from partition.training.server.replicas import Replica, ReplicaOptions
 from partition.training.server.shards import Holding, Shard
 
 
 class Server:
-    """There is one shard for each part, so a device talks only to its own."""
+    """There is one shard for each part, so a device talks only to its own. An optimiser that needs
+    more than a part of the weights gets a single shard, with all of them."""
 
     def __init__(
         self,
@@ -30,11 +31,11 @@ class Server:
     ) -> None:
         self._job, self._backend, self._make_shard = job, backend, make_shard
         self.network = job.network_at(backend.home)
-        options = options._replace(
-            spread=job.plan.devices > 1 and _is_elementwise(job, self.network)
-        )
-        self.division = Division(program_of(self.network), options.spread)
-        self.shards = self._new_shards(range(job.plan.devices))
+        self.division = Division(program_of(self.network))
+        if job.plan.devices > 1 and not self._works_in_parts():
+            self.division = Division(program_of(self.network), single=True)
+        options = options._replace(single=self.division.single)
+        self.shards = self._new_shards(self.division.shards)
         shared = backend.share(replace(job, weights={}))
         self._make_replica = partial(Replica, shared, options, self.shards, backend.crowd)
         self.replicas = [backend.replica(number, self._make_replica) for number in range(replicas)]
@@ -78,12 +79,31 @@ class Server:
         """Gives the shards the network's weights."""
         self.give("replace", self._holdings())
 
+    def _works_in_parts(self) -> bool:
+        if (optimizer := self._job.optimizer) is None or not self._job.elementwise:
+            return optimizer is None
+        whole = self._job.leaves(self.network).trained
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [whole, *self.division.divide(whole)]
+        )
+        traced = trace(optimizer, shapes[0])
+
+        def state(weights: Any) -> Any:
+            return jax.tree.structure(jax.eval_shape(optimizer.init, weights))
+
+        def same(pieces: Any) -> bool:
+            # JAX takes short cuts for an empty array, whose result does not matter.
+            some = jax.tree.map(lambda x, leaf: x if x.size else leaf, pieces, shapes[0])
+            return traces_alike(optimizer, traced, some) and state(pieces) == state(shapes[0])
+
+        return all(map(same, {str(own): own for own in shapes[1:]}.values()))
+
     def _new_shards(self, parts: Iterable[int]) -> list[Actor]:
         trained, holdings = self._job.leaves(self.network).trained, self._holdings()
         real = program_of(self.network).real_rows(trained)
 
         def shard(part: int) -> Actor:
-            own = jax.tree.map(lambda counts: counts[part, None], real)
+            own = real if self.division.single else jax.tree.map(lambda x: x[part, None], real)
             make = partial(self._make_shard, holdings[part], own, pulled=self._job.pulled)
             return self._backend.shard(part, make)
 
@@ -92,8 +112,3 @@ class Server:
     def _holdings(self) -> list[Holding]:
         groups = map(self.division.divide, self._job.leaves(self.network))
         return [Holding(*own) for own in zip(*groups, strict=True)]
-
-
-def _is_elementwise(job: Job, network: Network) -> bool:
-    weights = jax.eval_shape(lambda same: same, job.leaves(network).trained)
-    return job.optimizer is None or dependence(job.optimizer, weights, weights) is Dependence.NONE

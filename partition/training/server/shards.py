@@ -39,6 +39,7 @@ class Push(NamedTuple):
     batches: int
     # The gradients of the pulled kernels.
     rows: Rows = {}  # noqa: RUF012 (nothing changes it)
+    loss: float = 0.0  # the mean of its batches'
 
 
 def without_kernels(weights: Any, layers: Collection[str]) -> Any:
@@ -177,7 +178,7 @@ class OptimizingShard(Shard):
             weights = weights if self._arrays else jax.tree.map(jax.numpy.copy, self._put(weights))
             self._holding = held = held._replace(weights={})
         gradient = with_kernels(push.gradient, {k: with_room(x[1], room) for k, x in rows.items()})
-        updated = self._apply(weights, state, gradient, self._real)
+        updated = self._apply(weights, state, gradient, self._real, np.float32(push.loss))
         before = with_kernels(weights, kernels), self._state
         self._arrays, self._state = map_kernels(put, rows, updated, before)
         average = partial(self._average, push.batches)

@@ -41,7 +41,7 @@ class Downpour:
     on while a fetch or a push is under way. One replica takes the first `warmup_steps` alone. With
     `max_staleness`, none runs more steps than that ahead of the slowest.
 
-    The optimiser must be elementwise, since a shard sees only its own weights.
+    An optimiser that takes norms, uses shapes or reads the loss gets one shard for all parts.
     """
 
     replicas: int
@@ -77,7 +77,7 @@ class Downpour:
 
 
 class _Asynchronous:
-    converged = False
+    ended = None
 
     def __init__(self, job: Job, backend: Backend, options: Downpour) -> None:
         self._job, self._warmup = job, options.warmup_steps

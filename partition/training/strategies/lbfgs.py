@@ -12,7 +12,7 @@ from partition.training.strategies.line_search import Point, fall, line_search
 # It has converged when the gradient's norm, or an iteration's fall of the loss, is below these.
 # They are SciPy's, and shrink with a first gradient or a first loss that is less than 1.
 _GRADIENT, _FALL = 1e-5, 2.2e-9
-_STALLED = 1e-2  # rounding alone does not stop a search along a gradient of this relative size
+_SMALL = 1e-3  # a loss that no longer falls is at a minimum only with this relative gradient
 
 WORKING_VECTORS = 5  # besides the weights and the history; the fifth is one that is being replaced
 
@@ -42,7 +42,7 @@ class Lbfgs:
         self.pairs: list[Pair] = []
         self.loss: float | None = None  # None until the weights are evaluated
         self.scales: tuple[float, float] | None = None  # of the gradient and of the loss
-        self.converged = False
+        self.ended: str | None = None
 
     def iterate(self) -> float:
         """Gives the new loss. If it finds no lower one, or fails, the weights stay as they were."""
@@ -63,13 +63,13 @@ class Lbfgs:
             self.forget()
             found = self._search(start)
         if found is None:
-            self.converged = True
-            if (norm := self._norm()) > _STALLED * max(self.scales[0], abs(start)):
+            self.ended = "converged" if self._is_level(start, self.scales[0]) else "stalled"
+            if self.ended == "stalled":
                 logging.getLogger("partition").warning(
-                    "Sandblaster ends because its line search finds no lower loss, though the "
-                    "gradient's norm is still %.3g, so this may be no minimum. Check that the loss "
-                    "is smooth and the inputs are standardised.",
-                    norm,
+                    "Sandblaster has stalled: its line search finds no lower loss, though the "
+                    "gradient's norm is still %.3g, so this may be no minimum. Check that the "
+                    "loss is smooth and the inputs are standardised.",
+                    self._norm(),
                 )
             return start
         self.loss, fallen = found
@@ -78,7 +78,9 @@ class Lbfgs:
         vectors.combine(y, {"gradient": 1, "last gradient": -1})
         self.remember(s, y)
         flat = self._norm() <= _GRADIENT * self.scales[0]
-        self.converged = flat or fallen <= _FALL * max(abs(start), self.scales[1])
+        slow = fallen <= _FALL * max(abs(start), self.scales[1])
+        if flat or (slow and self._is_level(start, self.scales[0])):
+            self.ended = "converged"
         return self.loss
 
     def new_names(self) -> tuple[str, str]:
@@ -95,6 +97,10 @@ class Lbfgs:
     def forget(self, keep: int = 0) -> None:
         while len(self.pairs) > keep:
             self._vectors.drop(*self.pairs.pop(0)[:2])
+
+    def _is_level(self, loss: float, first: float) -> bool:
+        """A squared error's gradient, and so its rounding, grows with the root of the loss."""
+        return self._norm() <= _SMALL * max(first, math.sqrt(abs(loss)))
 
     def _norm(self) -> float:
         return math.sqrt(self._vectors.dot("gradient", "gradient"))

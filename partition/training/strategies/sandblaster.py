@@ -39,7 +39,7 @@ class Sandblaster:
     """L-BFGS on all the examples, with the last `history` pairs of vectors. It takes no optimiser.
 
     `batch_size` is the portion that a replica computes at once, and an epoch is one iteration. The
-    run ends early once it has converged.
+    run ends early once it has converged, or has stalled short of that.
     """
 
     replicas: int
@@ -128,8 +128,8 @@ class _Coordinator:
         self._fetched: dict[str, tuple[Weights, ...]] = {}
 
     @property
-    def converged(self) -> bool:
-        return self._lbfgs.converged
+    def ended(self) -> str | None:
+        return self._lbfgs.ended
 
     @property
     def failed_replicas(self) -> int:
@@ -150,7 +150,7 @@ class _Coordinator:
         if changed:
             self._server.adopt()
             self._lbfgs.forget()
-            self._lbfgs.loss, self._lbfgs.converged = None, False
+            self._lbfgs.loss, self._lbfgs.ended = None, None
 
     def state(self) -> LazyArrays:
         """The history, oldest first. The loss and the gradient are computed anew."""

@@ -54,7 +54,7 @@ class Sync:
 
 
 class _InStep:
-    converged, failed_replicas = False, 0
+    ended, failed_replicas = None, 0
 
     def __init__(self, job: Job, options: Sync) -> None:
         mesh = Mesh(device_grid(options.replicas, job.plan.devices), (REPLICA, PART))
@@ -126,7 +126,7 @@ class _Member(_InStep):
 class _Afar:
     """Has a remote group take the steps."""
 
-    converged = False
+    ended = None
 
     def __init__(self, job: Job, backend: Remote, options: Sync) -> None:
         self._new_group = partial(backend.group, partial(_Member, backend.share(job), options))
