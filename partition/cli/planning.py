@@ -51,8 +51,7 @@ def plan(
     """Show how a model splits. This needs no devices."""
     from partition.cli.building import Building
     from partition.cli.models import file_of, find_plan
-    from partition.formats import writing
-    from partition.report import plan_page, plan_view, show
+    from partition.report import plan_view, show
 
     read = {"MODEL": file_of(model), "--model": file_of(own)}
     check_output("--save", save, (".json",), read)
@@ -68,8 +67,7 @@ def plan(
     else:
         show(plan_view(chosen, name, given_or(advice, chosen.devices > 1)))
     if html:
-        with writing(html) as file:
-            file.write(plan_page(chosen, name).encode())
+        chosen.save_html(html, title=name)
 
 
 def verify(

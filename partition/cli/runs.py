@@ -53,10 +53,12 @@ def predict(
     import numpy as np
 
     from partition.cli.data import named_half, source
-    from partition.data import Examples, held_out, read_array
+    from partition.data import Examples, held_out, is_libsvm, read_array
     from partition.formats import writing
 
-    bare = data.suffix.lower() == ".npy" or (data.is_file() and not data.suffix)
+    bare = data.suffix.lower() == ".npy" or (
+        data.is_file() and not data.suffix and not is_libsvm(data)
+    )
     x = read_array(data) if bare else source(str(data), datasets)
     names, archive = listed(outputs), out.suffix.lower() == ".npz"
     check_output("--out", out, (".npz" if archive else ".npy",), {"--data": data})

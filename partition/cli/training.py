@@ -127,7 +127,7 @@ def train(
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
     from partition.planning.making import choose_plan, saved_choices
     from partition.report.text import scores
-    from partition.runtime.devices import divide_cpu, keep_to_cpu
+    from partition.runtime.devices import divide_cpu, hardware_here, keep_to_cpu
 
     chosen_strategy = choose_strategy(
         strategy,
@@ -149,7 +149,8 @@ def train(
     found, usual = find_model(model, own_model(own), building)
     batch_size = given_or(batch_size, usual.get("batch_size"))
     saved = saved_choices(found, out if resume else None)
-    chosen = choose_plan(found, devices, batch_size, hardware, dtype, saved)
+    present = None if isinstance(found, pt.Plan) else hardware or hardware_here()
+    chosen = choose_plan(found, devices, batch_size, present or hardware, dtype, saved)
     start(chosen.devices)
     updates, usual_epochs = optimizer_and_epochs(
         chosen_strategy, optimizer, learning_rate, usual, is_lazy=lazy, l1=l1, l2=l2

@@ -17,11 +17,13 @@ from jaxlib import xla_client
 
 from partition.errors import UsageError, whole_number
 from partition.hardware.machine import cores, host_memory
+from partition.hardware.presets import Hardware, usable_share
 
 PART, REPLICA = "part", "replica"
 
 MOST_CPU_DEVICES = 256  # each is a thread in every collective
 _POOL = "PJRT_NPROC"  # the variable that sets the threads of a new CPU client
+_KINDS = {"h100": "h100", "h200": "h200", "v4": "tpu-v4", "lite": "tpu-v5e", "v5e": "tpu-v5e"}
 
 
 def _widen_pool() -> None:
@@ -29,10 +31,8 @@ def _widen_pool() -> None:
     queued collectives need. With a second thread for each device, it only waits."""
     flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     devices = max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 1)
-    if 2 * devices > max(int(os.environ.get(_POOL) or cores()), 2) and jax.__version_info__ < (
-        0,
-        12,
-    ):
+    threads = max(int(os.environ.get(_POOL) or cores()), 2)
+    if 2 * devices > threads and jax.__version_info__ < (0, 12):
         os.environ[_POOL] = str(2 * devices)
 
 
@@ -70,6 +70,24 @@ def keep_to_cpu(devices: int) -> None:
 def device_memory() -> int:
     """An accelerator's, or the machine's, which its CPU devices share."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def granted_share() -> float:
+    """The share of a GPU's memory that JAX takes."""
+    given = os.environ.get("XLA_CLIENT_MEM_FRACTION")
+    given = given or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return float(given or usable_share(Hardware("h100")))
+
+
+def hardware_here() -> Hardware:
+    """The nearest preset for this process's devices. An accelerator has its own memory."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return Hardware()
+    kind = device.device_kind.lower()
+    usual, share = ("tpu-v5p", 1.0) if device.platform == "tpu" else ("a100", granted_share())
+    name = next((name for word, name in _KINDS.items() if word in kind), usual)
+    return Hardware(name, memory=device_memory() / share, devices_per_host=jax.local_device_count())
 
 
 def cpu_mesh(parts: int) -> Mesh:

@@ -14,6 +14,7 @@ from partition.formats import PathLike, local_path
 from partition.kernels.protocol import NARROW
 from partition.planning.planner import partition
 from partition.planning.settings import Settings
+from partition.runtime.devices import hardware_here
 from partition.runtime.narrow import SCALE, Narrow, Reader, reader
 from partition.runtime.network import Network, without_weights
 from partition.storage import SavedNetwork
@@ -73,7 +74,7 @@ def load(
     check_name("dtype", dtype, ("float32", *NARROW))
     with closing(SavedNetwork(local_path(path), model)) as saved:
         wanted = saved.model if outputs is None else with_outputs(saved.model, outputs)
-        settings = Settings.checked(wanted, devices, saved.batch_size, None, "float32")
+        settings = Settings.checked(wanted, devices, saved.batch_size, hardware_here(), "float32")
         plan = partition(wanted, settings, None, saved.owners(settings.devices))
         kind: Any = partial(NarrowNetwork, _stored=dtype) if dtype in NARROW else Network
         network = without_weights(plan, None, kernel, kind)

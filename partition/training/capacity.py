@@ -1,7 +1,6 @@
 """Refuses a run that cannot fit, before anything is allocated for it."""
 
 import math
-import os
 from collections.abc import Collection
 
 import jax
@@ -15,7 +14,7 @@ from partition.hardware.presets import Hardware, platform_of
 from partition.planning.cost.memory import memory, untouched_bytes
 from partition.planning.fitting import devices_to_fit
 from partition.planning.plans import Plan
-from partition.runtime.devices import device_memory
+from partition.runtime.devices import device_memory, granted_share, hardware_here
 from partition.runtime.weights import by_layer, layouts
 from partition.training.optimizer.states import Public
 from partition.training.strategies import Strategy
@@ -46,16 +45,19 @@ def check_capacity(
         # The shards are in the host's memory, and the run's network keeps a copy of the weights.
         slots = in_replica + ((slots + in_shards + 1) / replicas if on_cpu else 1)
 
+    hardware = plan.hardware
+    stated = hardware.name != "cpu" or hardware.memory != Hardware().memory
+    running_on = hardware_here() if here and not stated else hardware
+
     def needed(plan: Plan) -> int:
-        step = plan.dataflow, plan.step, plan.batch_size, plan.hardware
+        step = plan.dataflow, plan.step, plan.batch_size, running_on
         untouched = {k: untouched_bytes(x, plan.batch_size) for k, x in plan.placements.items()}
         gradients = sum(untouched.pop(layer) * (layer not in frozen) for layer in unpulled)
         # A replica pulls only what it reads.
         spared = 0 if in_step else sum(untouched.values()) * (1 + in_replica)
         return sum(memory(*step, slots, frozen, in_step, kernel)) + gradients - spared
 
-    hardware = plan.hardware
-    usable = _granted_share() if platform_of(hardware) == "gpu" else None
+    usable = granted_share() if platform_of(hardware) == "gpu" else None
 
     def refuse(limit: str, each: int | None) -> UsageError:
         """`each` is the memory of the devices to suggest, or None for the plan's hardware."""
@@ -75,7 +77,6 @@ def check_capacity(
         )
 
     planned = plan.costs.capacity(replicas, usable)
-    stated = hardware.name != "cpu" or hardware.memory != Hardware().memory
     if stated and needed(plan) > planned:
         holder = "each device" if planned <= hardware.memory else "its share of a host"
         note = " for JAX (see XLA_PYTHON_CLIENT_MEM_FRACTION)" * (planned < int(hardware.memory))
@@ -89,13 +90,6 @@ def check_capacity(
         if on_cpu:
             limit = f"this machine has {decimal(size)} for all of its CPU devices together"
         raise refuse(limit, size)
-
-
-def _granted_share() -> float | None:
-    """Of a GPU's memory, if the user has told JAX to take another than its default."""
-    given = os.environ.get("XLA_CLIENT_MEM_FRACTION")
-    given = given or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    return float(given) if given else None
 
 
 def _check_copy(plan: Plan, slots: float) -> None:

@@ -19,7 +19,7 @@ from partition.formats import PathLike, local_path
 from partition.planning.making import choose_plan, saved_choices
 from partition.planning.plans import Plan
 from partition.runtime import Network
-from partition.runtime.devices import keep_to_cpu
+from partition.runtime.devices import hardware_here, keep_to_cpu
 from partition.runtime.processes import everywhere, is_first, on_first, several
 from partition.storage import RunFolder
 from partition.training.capacity import check_capacity
@@ -100,7 +100,9 @@ def train(
         )
     checkpoint_every = _check_saving(out, resume, checkpoint_every)
     saved = on_first(lambda _: saved_choices(model_or_plan, out if resume else None))
-    plan = choose_plan(model_or_plan, devices, batch_size, saved=saved)
+    # On Ray, this process must leave the accelerators alone.
+    present = None if isinstance(model_or_plan, Plan) or backend == "ray" else hardware_here()
+    plan = choose_plan(model_or_plan, devices, batch_size, present, saved=saved)
     epochs = whole_number("epochs", epochs)
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
     if not isinstance(strategy, Strategy):

@@ -30,8 +30,10 @@ def last_layer(model: Model, output: str | None) -> Any:
     """The last that changes the output's values in inference."""
     flow: Any = model.dataflow
     node = flow.nodes[flow.outputs if output is None else flow.outputs[output]]
-    while isinstance(node.layer, Dropout | Flatten | Reshape) and flow.source(node) in flow.layers:
-        node = flow.source(node)
+    while (
+        isinstance(node.layer, Dropout | Flatten | Reshape) and flow.sources(node)[0] in flow.layers
+    ):
+        node = flow.sources(node)[0]
     return node
 
 

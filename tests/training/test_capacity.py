@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import optax
@@ -7,6 +8,8 @@ from scipy import sparse
 
 import partition as pt
 from partition.hardware import machine
+from partition.planning.cost.memory import memory
+from partition.runtime.devices import hardware_here
 from partition.training import capacity
 
 MODEL = pt.sequential((40, 40, 4), pt.Local(4, 5, name="a"), pt.Dense(2, name="b"))
@@ -86,3 +89,35 @@ def test_the_limit_of_a_control_group_above_the_process_counts(listing, limits, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert [*machine._memory_limits(tmp_path)] == [77]
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "name", "size"),
+    [
+        ("gpu", "NVIDIA H100 80GB HBM3", "h100", 8e9),
+        ("gpu", "NVIDIA GeForce RTX 4060", "a100", 8e9),
+        ("tpu", "TPU v5 lite", "tpu-v5e", 6e9),
+    ],
+)
+def test_the_hardware_here_has_the_devices_own_memory(platform, kind, name, size, monkeypatch):
+    device = SimpleNamespace(platform=platform, device_kind=kind)
+    device.memory_stats = lambda: {"bytes_limit": 6e9}
+    monkeypatch.setattr("jax.local_devices", lambda: [device])
+    assert (hardware_here().name, hardware_here().memory) == (name, size)
+
+
+def test_a_model_is_trained_and_loaded_for_the_hardware_here(monkeypatch, tmp_path):
+    card = pt.Hardware("h100", memory=8e9)
+    for module in ("training.loop", "runtime.serving"):
+        monkeypatch.setattr(f"partition.{module}.hardware_here", lambda: card)
+    data = np.ones((4, 2)), np.arange(4) % 2
+    run = pt.train(pt.sequential(2, pt.Dense(2)), data, epochs=1, out=tmp_path)
+    assert run.network.plan.hardware == pt.load(tmp_path).plan.hardware == card
+
+
+def test_the_portable_kernel_is_costed_with_its_patches():
+    plan = pt.plan(pt.sequential((32, 32, 8), pt.Local(8, 5)), 1, 64)
+    native, portable = (
+        sum(memory(plan.dataflow, plan.step, 64, plan.hardware, kernel=x)) for x in ("auto", "xla")
+    )
+    assert portable > native + 3e6
