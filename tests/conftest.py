@@ -20,7 +20,7 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-from partition.runtime.devices import divide_cpu  # noqa: E402
+from partition.runtime.mesh.devices import divide_cpu  # noqa: E402
 
 divide_cpu(16)
 jax.devices()  # starts the back end, so that no command under test can change the count

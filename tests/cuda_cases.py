@@ -7,7 +7,7 @@ import stand_in
 
 from partition.kernels.cuda import launch
 from partition.kernels.cuda.schedule import schedule
-from partition.kernels.cuda.tiles import TF32, Task
+from partition.kernels.cuda.tiles import TF32, Workload
 
 
 class Case(NamedTuple):
@@ -39,9 +39,9 @@ class Case(NamedTuple):
         batch = self.x.shape[2]
         if product == "input_gradient":
             sizes = len(self.x), count, features, channels, batch
-            return Task("sums", *sizes, precision, transposed=True)
+            return Workload("sums", *sizes, precision, transposed=True)
         entry = "sums" if product == "forward" else "outer"
-        return Task(entry, len(self.dy), count, channels, features, batch, precision)
+        return Workload(entry, len(self.dy), count, channels, features, batch, precision)
 
     def schedule(self, product):
         if product == "input_gradient":

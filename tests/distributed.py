@@ -15,7 +15,7 @@ import optax
 import psutil
 
 import partition as pt
-from partition.backends.ray.connection import private_environment
+from partition.workers.ray.connection import private_environment
 
 # It has weights of every kind: by site, shared, and running statistics.
 MODEL = pt.sequential(

@@ -76,9 +76,9 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, tmp_path):
     [
         "partition.hardware.chips",
         "partition.dsl.edges",
-        "partition.dsl.graph",
+        "partition.dsl.models",
         "partition.hardware.presets",
-        "partition.plans",
+        "partition.planning.making",
     ],
 )
 def test_docstrings(module):

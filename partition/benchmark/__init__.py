@@ -1,6 +1,6 @@
 """Times training on this machine, beside the machine's measured limits."""
 
 from partition.benchmark.cores import all_devices
-from partition.benchmark.scores import Wishes, bench
+from partition.benchmark.scores import BenchOptions, bench
 
-__all__ = ["Wishes", "all_devices", "bench"]
+__all__ = ["BenchOptions", "all_devices", "bench"]

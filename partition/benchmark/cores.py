@@ -8,7 +8,7 @@ import jax
 
 from partition.errors import UsageError
 from partition.hardware.machine import cores
-from partition.runtime.devices import MOST_CPU_DEVICES, divide_cpu
+from partition.runtime.mesh.devices import MOST_CPU_DEVICES, divide_cpu
 
 
 def all_devices(wanted: int | None) -> int:

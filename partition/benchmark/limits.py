@@ -13,7 +13,7 @@ from partition.hardware.machine import cores
 from partition.kernels.cpu import backend as native
 from partition.planning.cost.memory import untouched_bytes
 from partition.planning.plans import Plan
-from partition.runtime.devices import PART, along, part_mesh
+from partition.runtime.mesh.devices import PART, along, part_mesh
 
 _TRIES = 10
 _SPIN = 1 << 31  # multiply-adds, which take a core some tens of milliseconds
@@ -22,7 +22,7 @@ _STREAMED = 1 << 27  # floats, far more than a cache holds
 _BYTES_A_WEIGHT = 20
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     flops: float
     bytes: float
 
@@ -33,7 +33,7 @@ class Limits(NamedTuple):
     flops: float
     bytes: float
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: StepWork) -> float:
         return max(work.flops / self.flops, work.bytes / self.bytes)
 
     def or_higher(self, other: "Limits") -> "Limits":
@@ -41,7 +41,7 @@ class Limits(NamedTuple):
         return Limits(*map(max, self, other))
 
 
-def step_work(plan: Plan) -> Work:
+def step_work(plan: Plan) -> StepWork:
     """Only the products with weights count, and no gradient that training does not need."""
     flow, multiply_adds = plan.dataflow, 0.0
     for node in (x for x in flow.primitives if x.mixes):
@@ -52,7 +52,7 @@ def step_work(plan: Plan) -> Work:
     places = plan.placements.values()
     untouched = sum(untouched_bytes(place, plan.batch_size) for place in places) * plan.devices // 4
     moved = _BYTES_A_WEIGHT * (plan.model.num_parameters - untouched) + values
-    return Work(2 * multiply_adds * plan.batch_size, moved)
+    return StepWork(2 * multiply_adds * plan.batch_size, moved)
 
 
 def measure_limits(devices: int, dtype: str = "float32") -> Limits:

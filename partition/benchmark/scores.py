@@ -17,12 +17,12 @@ from partition.errors import UsageError
 from partition.hardware.machine import cores
 from partition.planning.making import plan as make_plan
 from partition.planning.plans import Plan
-from partition.runtime.devices import device_grid
+from partition.runtime.mesh.devices import device_grid
 from partition.training import train
-from partition.training.run import Run
+from partition.training.driver.run import Run
 
 
-class Wishes(NamedTuple):
+class BenchOptions(NamedTuple):
     devices: int  # the most
     batch_size: int
     dtype: str
@@ -34,26 +34,26 @@ class Wishes(NamedTuple):
 
 
 def bench(
-    name: str, model: Model | None, wishes: Wishes, say: Callable[[str], None]
+    name: str, model: Model | None, options: BenchOptions, say: Callable[[str], None]
 ) -> dict[str, Any]:
     """Without a `model`, the zoo's of that name is sized to the machine."""
-    device, build = device_grid(1, wishes.devices)[0, 0], dict[str, Any]()
+    device, build = device_grid(1, options.devices)[0, 0], dict[str, Any]()
     if model is None:
-        limits = measure_limits(wishes.devices, wishes.dtype)
-        model, build = fitting_build(name, wishes.batch_size, limits)
-    counts = [2**i for i in range((wishes.devices - 1).bit_length())] + [wishes.devices]
-    plans = [make_plan(model, n, wishes.batch_size, dtype=wishes.dtype) for n in counts]
+        limits = measure_limits(options.devices, options.dtype)
+        model, build = fitting_build(name, options.batch_size, limits)
+    counts = [2**i for i in range((options.devices - 1).bit_length())] + [options.devices]
+    plans = [make_plan(model, n, options.batch_size, dtype=options.dtype) for n in counts]
     # First, so that a mistake in the data is found before the wait.
-    learning = None if wishes.data is None else _learn(plans[-1], wishes)
+    learning = None if options.data is None else _learn(plans[-1], options)
     rows = []
     for plan in plans:
-        say(f"timing {name} on {plan.devices} of {wishes.devices} devices")
-        rows.append(_throughput(plan, wishes))
+        say(f"timing {name} on {plan.devices} of {options.devices} devices")
+        rows.append(_throughput(plan, options))
     for row in rows:
         row["speed_up"] = row["examples_per_second"] / rows[0]["examples_per_second"]
     facts = {"model": name, "build": build, "parameters": model.num_parameters}
-    facts |= {"batch_size": wishes.batch_size, "dtype": wishes.dtype}
-    facts |= {"flops_per_example": step_work(plans[0]).flops / wishes.batch_size}
+    facts |= {"batch_size": options.batch_size, "dtype": options.dtype}
+    facts |= {"flops_per_example": step_work(plans[0]).flops / options.batch_size}
     facts |= {
         "platform": device.platform,
         "device_kind": device.device_kind,
@@ -62,11 +62,11 @@ def bench(
     return facts | rows[-1] | {"scaling": rows, "training": learning}
 
 
-def _throughput(plan: Plan, wishes: Wishes) -> dict[str, Any]:
+def _throughput(plan: Plan, options: BenchOptions) -> dict[str, Any]:
     on_cpu, work = jax.default_backend() == "cpu", step_work(plan)
     with only_cores(plan.devices) if on_cpu else nullcontext():
         used, before = cores() if on_cpu else None, measure_limits(plan.devices, plan.dtype)
-        step, kernel = time_steps(plan, wishes.seconds, wishes.kernel)
+        step, kernel = time_steps(plan, options.seconds, options.kernel)
         limits = before.or_higher(measure_limits(plan.devices, plan.dtype))
     return {
         "devices": plan.devices,
@@ -81,21 +81,21 @@ def _throughput(plan: Plan, wishes: Wishes) -> dict[str, Any]:
     }
 
 
-def _learn(plan: Plan, wishes: Wishes) -> dict[str, Any]:
+def _learn(plan: Plan, options: BenchOptions) -> dict[str, Any]:
     """The regulated score is that of AIPerf: FLOP/s times -ln(error)."""
-    if not (tested := len(open_data(wishes.data, "--data").get("test", ()))):
-        raise UsageError(f"--data {wishes.data} has no test examples; add x_test and y_test")
+    if not (tested := len(open_data(options.data, "--data").get("test", ()))):
+        raise UsageError(f"--data {options.data} has no test examples; add x_test and y_test")
 
     def watch(run: Run) -> None:
         if (reached := run.history[-1]["test_accuracy"]) is None:
-            raise UsageError(f"--data {wishes.data} gives no accuracy; give class numbers as y")
-        if wishes.accuracy is not None and reached >= wishes.accuracy:
+            raise UsageError(f"--data {options.data} gives no accuracy; give class numbers as y")
+        if options.accuracy is not None and reached >= options.accuracy:
             run.stop()
 
     with only_cores(plan.devices) if jax.default_backend() == "cpu" else nullcontext():
-        history = train(plan, wishes.data, on_epoch=watch, **wishes.training or {}).history
+        history = train(plan, options.data, on_epoch=watch, **options.training or {}).history
     best, last = max(line["test_accuracy"] for line in history), history[-1]
-    target = best if wishes.accuracy is None else wishes.accuracy
+    target = best if options.accuracy is None else options.accuracy
     times = (line["seconds"] for line in history if line["test_accuracy"] >= target)
     flops = step_work(plan).flops / plan.batch_size * last["examples"] / last["seconds"]
     return {

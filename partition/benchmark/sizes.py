@@ -7,7 +7,7 @@ from typing import Any
 from partition.benchmark.limits import Limits, step_work
 from partition.dsl import Model
 from partition.planning.making import plan
-from partition.runtime.devices import device_memory
+from partition.runtime.mesh.devices import device_memory
 
 _MOST_SECONDS = 3.0  # of a step at the machine's limit
 _MOST_MEMORY = 0.5  # of one device's, on which the scaling starts

@@ -10,9 +10,9 @@ from partition.data import Examples, Position
 from partition.planning.plans import Plan
 from partition.training.capacity import check_capacity
 from partition.training.server import Threads
+from partition.training.stepping.touched import with_pulled
 from partition.training.strategies import start
 from partition.training.strategies.sync import Sync
-from partition.training.touched import with_pulled
 from partition.verification.probe import probe_job, random_ids
 
 _WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 1, 3, 5000

@@ -15,7 +15,7 @@ def versions(wanted: bool) -> None:
     import jax
 
     from partition.kernels.choice import choose_kernel
-    from partition.runtime.devices import part_mesh
+    from partition.runtime.mesh.devices import part_mesh
 
     devices, kernel = jax.devices(), choose_kernel("auto", part_mesh(1)).name
     found = f"{len(devices)} × {devices[0].device_kind}"

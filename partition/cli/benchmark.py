@@ -40,7 +40,7 @@ def bench(
     A zoo model is sized to the machine, and a saved plan's model is planned anew.
     """
     import_jax()
-    from partition.benchmark import Wishes, all_devices, bench
+    from partition.benchmark import BenchOptions, all_devices, bench
     from partition.cli.models import find_model, own_model, zoo_names
     from partition.cli.strategies import optimizer_and_epochs
     from partition.report import bench_view, show
@@ -62,9 +62,9 @@ def bench(
     training["loss"] = usual.get("loss", "cross_entropy")
     batch = given_or(batch_size, usual.get("batch_size", 128))
     dtype = given_or(dtype, usual.get("dtype", "float32"))
-    wishes = Wishes(most, batch, dtype, seconds, data, accuracy, training, kernel)
+    options = BenchOptions(most, batch, dtype, seconds, data, accuracy, training, kernel)
     sized = name in zoo_names() and data is None
-    scores = bench(name, None if sized else found, wishes, lambda x: print(x, file=sys.stderr))
+    scores = bench(name, None if sized else found, options, lambda x: print(x, file=sys.stderr))
     if as_json:
         print(json.dumps(scores, indent=2))
     else:

@@ -76,7 +76,7 @@ Sites = Annotated[
 Undirected = Annotated[
     bool, Option("--undirected", help="--graph: each edge also goes the other way.")
 ]
-Settings = Annotated[
+BuildArguments = Annotated[
     list[str] | None,
     Option(
         "--set",

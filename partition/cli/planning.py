@@ -11,6 +11,7 @@ from partition.cli.imports import import_jax
 from partition.cli.options import (
     AsJson,
     BatchSize,
+    BuildArguments,
     Columns,
     Devices,
     Dtype,
@@ -19,7 +20,6 @@ from partition.cli.options import (
     KernelName,
     ModelName,
     OwnModel,
-    Settings,
     Sites,
     Undirected,
     given_or,
@@ -45,7 +45,7 @@ def plan(
     columns: Columns = None,
     sites: Sites = None,
     undirected: Undirected = False,
-    settings: Settings = None,
+    settings: BuildArguments = None,
     own: OwnModel = None,
 ) -> None:
     """Show how a model splits. This needs no devices."""
@@ -81,7 +81,7 @@ def verify(
     columns: Columns = None,
     sites: Sites = None,
     undirected: Undirected = False,
-    settings: Settings = None,
+    settings: BuildArguments = None,
     own: OwnModel = None,
 ) -> None:
     """Check a plan's results and its predicted costs.
@@ -92,7 +92,7 @@ def verify(
     import_jax()
     from partition.cli.building import Building
     from partition.cli.models import find_plan
-    from partition.runtime.devices import MOST_CPU_DEVICES, divide_cpu, keep_to_cpu
+    from partition.runtime.mesh.devices import MOST_CPU_DEVICES, divide_cpu, keep_to_cpu
     from partition.verification import checks
 
     # The user's file may start JAX, after which no CPU device can be added.

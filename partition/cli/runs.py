@@ -120,9 +120,9 @@ def evaluate(
     from partition.cli.data import named_half, source
     from partition.data import held_out
     from partition.report.text import count, scores
-    from partition.training.losses import labels_for, outputs_of
-    from partition.training.metrics import Asked, checked_metrics, measure
-    from partition.training.outputs import Labelled
+    from partition.training.examples.outputs import Labelled
+    from partition.training.scoring.losses import labels_for, outputs_of
+    from partition.training.scoring.metrics import Asked, checked_metrics, measure
 
     names = checked_metrics(listed(metrics) or "accuracy")
     network = _load(run, devices, own, dtype=dtype)
@@ -191,7 +191,7 @@ def _first_id(run: Path) -> int | None:
 
 def _load(run: Path, devices: int, own: str | None, **options: Any) -> "Network":
     from partition.cli.models import own_model
-    from partition.runtime.devices import divide_cpu
+    from partition.runtime.mesh.devices import divide_cpu
 
     divide_cpu(whole_number("--devices", devices))
     return pt.load(run, devices, model=own_model(own), **options)

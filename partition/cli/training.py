@@ -10,6 +10,7 @@ import partition as pt
 from partition.cli.imports import import_jax
 from partition.cli.options import (
     BatchSize,
+    BuildArguments,
     Columns,
     Datasets,
     Devices,
@@ -21,7 +22,6 @@ from partition.cli.options import (
     Metrics,
     ModelName,
     OwnModel,
-    Settings,
     Sites,
     Source,
     Undirected,
@@ -77,7 +77,7 @@ def train(
     columns: Columns = None,
     sites: Sites = None,
     undirected: Undirected = False,
-    settings: Settings = None,
+    settings: BuildArguments = None,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
     hardware: HardwareName = None,
     dtype: Dtype = None,
@@ -127,7 +127,7 @@ def train(
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
     from partition.planning.making import choose_plan, saved_choices
     from partition.report.text import scores
-    from partition.runtime.devices import divide_cpu, hardware_here, keep_to_cpu
+    from partition.runtime.mesh.devices import divide_cpu, hardware_here, keep_to_cpu
 
     chosen_strategy = choose_strategy(
         strategy,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from partition.ir.parts import Parts
     from partition.ir.placement import Placement
     from partition.ir.tables import Tables
-    from partition.runtime.context import Context
+    from partition.runtime.execution.context import Context
     from partition.to_onnx.context import OnnxContext
 
 # What the backward pass needs. The last two come with the inputs; "sums" are before activation.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from partition.kernels import interface as kernels
     from partition.kernels.buffers import Buffer
-    from partition.runtime.context import Context
+    from partition.runtime.execution.context import Context
     from partition.to_onnx.context import OnnxContext
 else:
     Array = Buffer = Context = OnnxContext = Any

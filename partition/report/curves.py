@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from partition.report.text import Rows, duration
+from partition.report.text import Cells, duration
 from partition.storage import SavedRun
 from partition.storage.runs import OWN_METRICS, is_number
 
@@ -21,7 +21,7 @@ _FROM_ZERO = "examples_per_second", "staleness"
 _MOST_POINTS = 1000
 
 
-class Axis(NamedTuple):
+class Scale(NamedTuple):
     """From `low` to `high`, which are logarithms if it is `logarithmic`."""
 
     low: float
@@ -37,8 +37,8 @@ class Axis(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
-    x: Axis
-    y: Axis
+    x: Scale
+    y: Scale
     lines: list[Points]  # for each run, as shares of the axes
     tips: list[list[str]]  # each point in words
 
@@ -64,7 +64,7 @@ def charts(runs: Sequence[SavedRun]) -> list[Chart]:
     return found
 
 
-def run_rows(runs: Sequence[SavedRun]) -> Rows:
+def run_rows(runs: Sequence[SavedRun]) -> Cells:
     titles = "run", "strategy", "state", "epochs", "steps", "seconds", "loss", "accuracy"
     columns = zip([*titles, "examples/s", "staleness", "rejected"], *map(_row, runs), strict=True)
     filled = (column for i, column in enumerate(columns) if i < 3 or {*column[1:]} != {"-"})
@@ -112,17 +112,17 @@ def _points(run: SavedRun, key: str) -> Points:
     return points[:: -1 - len(points) // _MOST_POINTS][::-1]  # the last is always among them
 
 
-def _axis_for(key: str, low: float, high: float) -> Axis:
+def _axis_for(key: str, low: float, high: float) -> Scale:
     if key == "loss" and low > 0 and high > 20 * low:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         powers = range(first, last + 1, math.ceil((last - first) / 5))
-        return Axis(first, last, {10.0**power: f"{10.0**power:g}" for power in powers}, True)
+        return Scale(first, last, {10.0**power: f"{10.0**power:g}" for power in powers}, True)
     if key in ("test_accuracy", "validation_accuracy"):
         return _linear(low, high, "%", scale=100)
     return _linear(min(low, 0) if key in _FROM_ZERO else low, high)
 
 
-def _linear(low: float, high: float, suffix: str = "", scale: float = 1) -> Axis:
+def _linear(low: float, high: float, suffix: str = "", scale: float = 1) -> Scale:
     """From one round number to another, with three to six ticks."""
     if high - low <= 1e-6 * abs(high):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
@@ -130,4 +130,4 @@ def _linear(low: float, high: float, suffix: str = "", scale: float = 1) -> Axis
     step = next(power * n for n in (1, 2, 5, 10) if power * n >= (high - low) / 4)
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
     ticks = {i * step: f"{i * step * scale:,.8g}{suffix}" for i in range(first, last + 1)}
-    return Axis(first * step, last * step, ticks)
+    return Scale(first * step, last * step, ticks)

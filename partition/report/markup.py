@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 
-from partition.report.text import Rows
+from partition.report.text import Cells
 
 
 def asset(name: str) -> str:
@@ -18,7 +18,7 @@ def key(colour: str, name: str) -> str:
     )
 
 
-def table(rows: Rows, marked: str | None = None, bars: Sequence[str] = ()) -> str:
+def table(rows: Cells, marked: str | None = None, bars: Sequence[str] = ()) -> str:
     """A row stands out if its last cell holds the word `marked`. `bars` follow the second cells."""
     titles = [f'<th scope="col">{escape(title)}</th>' for title in rows[0]]
     titles[2:2] = ["<td></td>"] * bool(bars)

@@ -70,7 +70,7 @@ def _render(view: RenderableType, colour: bool) -> str:
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
-def table(rows: text.Rows, left: int = 0) -> Table:
+def table(rows: text.Cells, left: int = 0) -> Table:
     """The first `left` columns, and those without a title, hold text."""
     columns = (
         Column(title, justify="right" if title and i >= left else "left")

@@ -11,7 +11,7 @@ from partition.planning.plans import Plan
 from partition.report.traffic import by_layer, needed
 
 # A title row, and then the rest.
-Rows = list[list[str]]
+Cells = list[list[str]]
 Way = dict[str, Any]  # to divide devices into parts and replicas
 
 CHOICE = "Of the ways within 5% of the fastest, the one with the fewest replicas is chosen."
@@ -82,7 +82,7 @@ def size(number: float) -> str:
     return decimal(round(number)) if number else "-"
 
 
-def layer_rows(plan: Plan) -> Rows:
+def layer_rows(plan: Plan) -> Cells:
     titles = "parameters", "halo", "other traffic", "imbalance", "time"
     rows, layers = [["layer", "output", "split by", *titles, ""]], plan.summary()["layers"]
     slowest = max(layers, key=lambda layer: layer["step_seconds"])
@@ -149,7 +149,7 @@ def bottleneck(plan: Plan) -> str:
     )
 
 
-def option_rows(plan: Plan) -> Rows:
+def option_rows(plan: Plan) -> Cells:
     """The way that is recommended is among them, though it may use fewer devices."""
     ways, best = advise(plan)["options"], _advised(plan)
     rows = [["replicas × parts", "total batch", "memory", "step", "examples/s", "speed-up", ""]]
@@ -170,7 +170,7 @@ def option_rows(plan: Plan) -> Rows:
     return rows
 
 
-def curve_rows(plan: Plan) -> Rows:
+def curve_rows(plan: Plan) -> Cells:
     def speedup(way: Way | None) -> str:
         return f"{way['speedup']:,.1f}" if way and way["fits"] else "-"
 

@@ -18,8 +18,8 @@ from partition.kernels.choice import choose_kernel
 from partition.planning.planner import partition
 from partition.planning.plans import Plan
 from partition.planning.settings import Settings
-from partition.runtime.devices import cpu_mesh
-from partition.runtime.program import Mode, Program
+from partition.runtime.execution.program import Mode, Program
+from partition.runtime.mesh.devices import cpu_mesh
 
 GetLayer = Callable[[str], dict[str, np.ndarray]]
 

@@ -25,8 +25,11 @@ from partition.formats import PathLike, local_path
 from partition.ir.layouts import WHOLE, Value
 from partition.kernels.choice import choose_kernel
 from partition.planning.plans import Plan
-from partition.runtime.compacted import Compacted, compact
-from partition.runtime.devices import (
+from partition.runtime.execution.boundary import Fed
+from partition.runtime.execution.compacted import Compacted, compact
+from partition.runtime.execution.program import Mode, Program, Summing
+from partition.runtime.exporting import exporter
+from partition.runtime.mesh.devices import (
     along,
     check_mesh,
     part_mesh,
@@ -34,10 +37,7 @@ from partition.runtime.devices import (
     spans_processes,
     to_host,
 )
-from partition.runtime.ends import Fed
-from partition.runtime.exporting import exporter
-from partition.runtime.processes import compile_alike, on_first
-from partition.runtime.program import Mode, Program, Summing
+from partition.runtime.mesh.processes import compile_alike, on_first
 from partition.storage import write_network
 
 
@@ -173,7 +173,7 @@ class Network(nnx.Module):
         x = conform(value.node, self._put(x), name)
         if traced or layout == WHOLE or not isinstance(x, np.ndarray) or not len(x):
             return x
-        return self.program.ends.feed(
+        return self.program.boundary.feed(
             value, x.__getitem__, len(x), x.dtype, jax.make_array_from_callback
         )
 

@@ -14,8 +14,8 @@ from partition.hardware.presets import Hardware, platform_of
 from partition.planning.cost.memory import memory, untouched_bytes
 from partition.planning.fitting import devices_to_fit
 from partition.planning.plans import Plan
-from partition.runtime.devices import device_memory, granted_share, hardware_here
-from partition.runtime.weights import by_layer, layouts
+from partition.runtime.mesh.devices import device_memory, granted_share, hardware_here
+from partition.runtime.weights.layouts import by_layer, layouts
 from partition.training.optimizer.states import Public
 from partition.training.strategies import Strategy
 

@@ -14,10 +14,10 @@ from partition.dsl.inputs import Weights
 from partition.kernels.choice import kernel_for_cpu
 from partition.planning.plans import Plan
 from partition.runtime import Network
+from partition.runtime.execution.program import ByLayer
 from partition.runtime.network import with_weights
-from partition.runtime.program import ByLayer
 from partition.storage import LazyArrays
-from partition.training.losses import Loss
+from partition.training.scoring.losses import Loss
 
 
 class Outcome(NamedTuple):

@@ -19,27 +19,27 @@ from partition.formats import PathLike, local_path
 from partition.planning.making import choose_plan, saved_choices
 from partition.planning.plans import Plan
 from partition.runtime import Network
-from partition.runtime.devices import hardware_here, keep_to_cpu
-from partition.runtime.processes import everywhere, is_first, on_first, several
+from partition.runtime.mesh.devices import hardware_here, keep_to_cpu
+from partition.runtime.mesh.processes import everywhere, is_first, on_first, several
 from partition.storage import RunFolder
 from partition.training.capacity import check_capacity
 from partition.training.checkpoint.recovery import Recovering
 from partition.training.checkpoint.resuming import Resumption
-from partition.training.datasets import Wishes, open_datasets
-from partition.training.epochs import Course, Epochs
-from partition.training.evaluation import Evaluation
-from partition.training.interrupts import repeating_lost_interrupts
+from partition.training.driver.epochs import Epochs, RunOptions
+from partition.training.driver.interrupts import repeating_lost_interrupts
+from partition.training.driver.run import Run
+from partition.training.examples.datasets import DataOptions, open_datasets
 from partition.training.job import Job
-from partition.training.losses import Loss
 from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.calling import check_optimizer
 from partition.training.optimizer.named import named_optimizer
-from partition.training.run import Run
+from partition.training.scoring.evaluation import Evaluation
+from partition.training.scoring.losses import Loss
 from partition.training.server import Backend, Remote, Threads
+from partition.training.stepping.touched import with_pulled
 from partition.training.strategies import Strategy
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
-from partition.training.touched import with_pulled
 
 
 @repeating_lost_interrupts()
@@ -116,7 +116,7 @@ def train(
     if not isinstance(verbose, numbers.Integral):
         raise UsageError(f"verbose is {verbose!r}; give True or False")
     patience = None if patience is None else whole_number("patience", patience)
-    wishes = Wishes(
+    wanted = DataOptions(
         loss, validation_data, test_data, metrics, class_weight, ignore_label, bool(patience)
     )
     optimizer = _choose_optimizer(optimizer, strategy)
@@ -134,7 +134,7 @@ def train(
     with everywhere():
         check_fit()
         folder = RunFolder(path, plan, resume) if path and is_first() else None
-        examples, loss, validation, test = open_datasets(plan.model, data, wishes)
+        examples, loss, validation, test = open_datasets(plan.model, data, wanted)
         job = with_pulled(Job(plan, examples, loss, optimizer, seed, start, frozen, kernel))
         if unpulled := plan.dataflow.lookups.keys() - job.pulled:
             check_fit(unpulled)
@@ -161,10 +161,10 @@ def train(
             theirs = kernel if kernel == "cuda" else actors.kernel
         resumption.load_into(trainer)
         evaluate = Evaluation(job, trainer.network, validation, test)
-        course = Course(
+        options = RunOptions(
             epochs, patience, evaluate, on_epoch, path, checkpoint_every, facts, verbose, theirs
         )
-        run = Epochs(job, trainer, course, folder, resumption).go()
+        run = Epochs(job, trainer, options, folder, resumption).go()
     if is_first():
         _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
     return run
@@ -191,7 +191,7 @@ def _start_backend(
     if name == "threads":
         return closing(Threads(strategy.replicas, plan.devices))
     together = isinstance(strategy, Sync)
-    from partition.backends.ray.backend import RayBackend  # which needs the extra
+    from partition.workers.ray.backend import RayBackend  # which needs the extra
 
     return closing(RayBackend(address, plan, strategy.replicas, together, __name__))
 

@@ -10,8 +10,8 @@ from flax import nnx
 from partition.planning.making import plan as make_plan
 from partition.planning.plans import Plan
 from partition.runtime.network import get_layer
-from partition.training.feeding import Feeder
-from partition.training.objective import Objective
+from partition.training.examples.feeding import Feeder
+from partition.training.stepping.objective import Objective
 from partition.verification.probe import probe_job, random_batch
 
 EXAMPLES = 4

@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from partition.data import Batch
 from partition.planning.plans import Plan
 from partition.runtime import Network
-from partition.training.feeding import Feeder, abstract
-from partition.training.step import Step
-from partition.training.touched import with_pulled
+from partition.training.examples.feeding import Feeder, abstract
+from partition.training.stepping.step import TrainingStep
+from partition.training.stepping.touched import with_pulled
 from partition.verification.probe import probe_job, random_ids
 
 _COLLECTIVE = re.compile(
@@ -28,7 +28,7 @@ def trace_step(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> An
     """The step of `Sync`, with Adagrad. The mesh's devices need not be there."""
     job = with_pulled(probe_job(plan))
     network = nnx.eval_shape(lambda: Network(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel=kernel))
-    step, (weights, running, _) = Step(job, network), job.leaves(network)
+    step, (weights, running, _) = TrainingStep(job, network), job.leaves(network)
     size, zero = plan.batch_size, np.float32(0)
     arrays = {
         x.name: random_ids(x, size) if x.sparse else np.broadcast_to(zero, (size, *x.shape))

@@ -11,7 +11,7 @@ from partition.hardware.presets import platform_of
 from partition.kernels.choice import kernel_for_cpu
 from partition.planning.cost.memory import memory
 from partition.planning.plans import Plan
-from partition.runtime.devices import MOST_CPU_DEVICES, device_memory
+from partition.runtime.mesh.devices import MOST_CPU_DEVICES, device_memory
 from partition.verification.agreement import bytes_to_compare, differences
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
 from partition.verification.targets import absent_mesh

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from partition.errors import UsageError
 from partition.hardware.presets import Hardware, platform_of
 from partition.planning.plans import Plan
-from partition.runtime.devices import PART
+from partition.runtime.mesh.devices import PART
 
 
 class _Card(NamedTuple):

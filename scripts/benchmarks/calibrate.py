@@ -16,9 +16,9 @@ from scipy.optimize import nnls
 from timing import seconds
 
 import partition as pt
-from partition.runtime.devices import PART, along, device_memory, part_mesh
-from partition.training.feeding import Feeder
-from partition.training.step import Step
+from partition.runtime.mesh.devices import PART, along, device_memory, part_mesh
+from partition.training.examples.feeding import Feeder
+from partition.training.stepping.step import TrainingStep
 from partition.verification.probe import probe_job, random_batch
 
 ROUNDS = 3
@@ -74,7 +74,7 @@ def _training_step(plan: pt.Plan) -> Callable[[], None]:
     """That of `Sync` with Adagrad, on a batch that is on the devices already."""
     job = probe_job(plan)
     net = job.network()
-    step, (weights, running, _) = Step(job, net), job.leaves(net)
+    step, (weights, running, _) = TrainingStep(job, net), job.leaves(net)
     batch = random_batch(plan, plan.batch_size)
     batch = Feeder(net.program).place(batch, plan.batch_size)
     state: list[Any] = [weights, step.start(weights), running]

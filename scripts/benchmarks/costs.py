@@ -13,7 +13,7 @@ from typing import Any
 from calibrate import calibrate, least_seconds, probes, trained_seconds
 
 import partition as pt
-from partition.runtime.devices import keep_to_cpu
+from partition.runtime.mesh.devices import keep_to_cpu
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
 from partition.verification.targets import absent_mesh
 

@@ -24,7 +24,7 @@ from timing import Step, in_turns, meets, network_step, ranked
 from torch_peer import torch_peers
 
 import partition as pt
-from partition.benchmark.limits import Work, measure_limits
+from partition.benchmark.limits import StepWork, measure_limits
 from partition.kernels.operations import local_product
 
 
@@ -35,7 +35,7 @@ class Result(NamedTuple):
     portable: float
     alone: float
     torch: float
-    work: Work
+    work: StepWork
 
 
 def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:

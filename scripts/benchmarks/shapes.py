@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 import partition as pt
-from partition.benchmark.limits import Work
+from partition.benchmark.limits import StepWork
 
 
 class Shape(NamedTuple):
@@ -49,7 +49,7 @@ def operands(shape: Shape, net: pt.Network) -> list[np.ndarray]:
     return [x, weights["kernel"], weights["bias"], dy]
 
 
-def work(arrays: list[np.ndarray]) -> Work:
+def work(arrays: list[np.ndarray]) -> StepWork:
     """Each of the three products reads two of these arrays, and writes the third."""
     x, kernel, _, dy = arrays
-    return Work(6 * kernel.size * len(x), 3 * (x.nbytes + dy.nbytes + kernel.nbytes))
+    return StepWork(6 * kernel.size * len(x), 3 * (x.nbytes + dy.nbytes + kernel.nbytes))

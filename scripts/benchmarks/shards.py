@@ -19,10 +19,10 @@ import optax
 import ray
 
 import partition as pt
-from partition.backends.actors import Actor, answers, ask_all
-from partition.backends.ray.backend import RayBackend
 from partition.training.server import OptimizingShard
 from partition.training.server.shards import Holding, Push
+from partition.workers.actors import Actor, answers, ask_all
+from partition.workers.ray.backend import RayBackend
 
 VALUES, TURNS, CALLS = 40_000_000, 7, 5
 

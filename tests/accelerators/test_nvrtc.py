@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import partition as pt
 from partition.kernels.cuda.nvrtc import CompileError, compile_tile
-from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, Untiled, tiles
+from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Untiled, Workload, tiles
 from partition.verification.targets import absent_mesh
 
 pytestmark = pytest.mark.compiler
@@ -25,9 +25,9 @@ def tasks(shape, precision):
     sites = math.prod((n - shape.window) // shape.stride + 1 for n in grid)
     count, rest = sites * shape.window ** len(grid), (shape.batch, precision)
     return [
-        Task("sums", sites, count, channels, shape.features, *rest, rectify=True),
-        Task("sums", math.prod(grid), count, shape.features, channels, *rest, transposed=True),
-        Task("outer", sites, count, channels, shape.features, *rest),
+        Workload("sums", sites, count, channels, shape.features, *rest, rectify=True),
+        Workload("sums", math.prod(grid), count, shape.features, channels, *rest, transposed=True),
+        Workload("outer", sites, count, channels, shape.features, *rest),
     ]
 
 

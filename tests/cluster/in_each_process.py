@@ -17,15 +17,15 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 import partition as pt
-from partition.backends.ray.hosts import Seat, start_jax
 from partition.data import Examples, Position, open_data
-from partition.runtime.devices import device_grid
+from partition.runtime.mesh.devices import device_grid
 from partition.storage.checkpoints import Checkpoints
 from partition.training.checkpoint import saving
 from partition.training.job import Job
-from partition.training.losses import cross_entropy
+from partition.training.scoring.losses import cross_entropy
 from partition.training.server.replicas import Order, Replica, ReplicaOptions
 from partition.training.server.shards import Holding
+from partition.workers.ray.hosts import Seat, start_jax
 
 RANK = int(sys.argv[1])
 start_jax(Seat(RANK, 2, 2, True, {}), sys.argv[2], "127.0.0.1")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from partition import Hardware
-from partition.backends.ray.placement import Demand, divide
+from partition.workers.ray.placement import Demand, divide
 
 
 @pytest.mark.parametrize(

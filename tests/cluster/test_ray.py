@@ -17,8 +17,8 @@ from distributed import Logged, X, Y, cluster_of, hosts, train
 from scipy import sparse
 
 import partition as pt
-from partition.backends import actors as limits
-from partition.backends.ray import connection, processes
+from partition.workers import actors as limits
+from partition.workers.ray import connection, processes
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 

@@ -9,8 +9,8 @@ import jax
 import pytest
 import ray
 
-from partition.backends.ray import backend, connection, head, hosts, processes
-from partition.backends.ray.placement import Demand
+from partition.workers.ray import backend, connection, head, hosts, processes
+from partition.workers.ray.placement import Demand
 
 
 def test_a_long_temporary_folder_leaves_room_for_rays_sockets(monkeypatch):

@@ -14,13 +14,13 @@ from partition.kernels import choice
 from partition.kernels.cuda import trial
 from partition.kernels.cuda.graphs import graphs_on
 from partition.kernels.cuda.nvrtc import CompileError
-from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, tiles
+from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Workload, tiles
 
 TASKS = [
-    Task("sums", 20, 100, 3, 5, 7, TF32, rectify=True),
-    Task("outer", 20, 100, 3, 5, 7, BFLOAT16),
-    Task("sums", 1, 1, 1, 1, 1, FLOAT32, transposed=True),
-    Task("sums", 9, 45, 4, 2, 6, TF32, shared_taps=5, transposed=True),
+    Workload("sums", 20, 100, 3, 5, 7, TF32, rectify=True),
+    Workload("outer", 20, 100, 3, 5, 7, BFLOAT16),
+    Workload("sums", 1, 1, 1, 1, 1, FLOAT32, transposed=True),
+    Workload("sums", 9, 45, 4, 2, 6, TF32, shared_taps=5, transposed=True),
 ]
 
 
@@ -93,7 +93,7 @@ def test_the_portable_kernel_takes_over_with_a_warning(monkeypatch, caplog):
 
 
 def test_the_quickest_tile_is_chosen_unless_processes_must_agree(monkeypatch):
-    task = Task("sums", 4, 8, 2, 20, 3, TF32)
+    task = Workload("sums", 4, 8, 2, 20, 3, TF32)
     first, *_, last = tiles(task)
     monkeypatch.setattr(trial._Problem, "seconds", lambda _, card, tile: 1 + (tile != last))
     assert trial.tile_for(card(), task) == last

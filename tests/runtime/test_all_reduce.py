@@ -10,10 +10,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 import partition as pt
 from partition.data import Batch
-from partition.runtime import buckets
-from partition.runtime.all_reduce import ALL_REDUCES
-from partition.runtime.devices import PART, REPLICA, device_grid
-from partition.training.step import Step
+from partition.runtime.communication import buckets
+from partition.runtime.communication.all_reduce import ALL_REDUCES
+from partition.runtime.mesh.devices import PART, REPLICA, device_grid
+from partition.training.stepping.step import TrainingStep
 from partition.verification.compiled import sent_bytes
 from partition.verification.probe import probe_job
 
@@ -65,7 +65,7 @@ def test_a_step_sums_one_bucket_in_the_chosen_way_and_no_other(name, expected):
     plan = pt.plan(pt.sequential((6, 1), pt.Local(2, 3), pt.Conv(2, 3), pt.Dense(3)), 1, 2)
     job = probe_job(plan)
     net = job.network(Mesh(device_grid(4, 1), (REPLICA, PART)))
-    step, weights = Step(job, net, name), job.leaves(net).trained
+    step, weights = TrainingStep(job, net, name), job.leaves(net).trained
     batch = Batch({"x": np.zeros((8, 6, 1), np.float32)}, 8, 0)
     text = step.run.lower(weights, step.start(weights), {}, step.fixed, batch).compile().as_text()
     found = re.findall(r"= (.*?) (all-\w+(?:-all)?|collective-permute)\(", text)

@@ -15,7 +15,7 @@ from partition.models import le_autoencoder
 from scipy import sparse
 
 import partition as pt
-from partition.runtime import ends
+from partition.runtime.execution import boundary as ends
 from partition.verification.compiled import compile_step
 
 

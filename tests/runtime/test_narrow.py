@@ -15,9 +15,9 @@ from graphs import random_graph, with_random_splits
 from scipy import sparse
 
 import partition as pt
-from partition.runtime import narrow
+from partition.runtime.loading import NarrowNetwork
 from partition.runtime.network import without_weights
-from partition.runtime.serving import NarrowNetwork
+from partition.runtime.weights import narrow
 
 DTYPES = ["int8", "bfloat16"]
 

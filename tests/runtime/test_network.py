@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 import partition as pt
 from partition.ir import tables
-from partition.runtime.program import KEPT_PROGRAMS
+from partition.runtime.execution.program import KEPT_PROGRAMS
 
 LAYERS = [
     pt.Local(3, 3, activation="tanh", name="a"),

@@ -10,7 +10,7 @@ import pytest
 import partition as pt
 from partition.errors import MissingError
 from partition.planning.making import choose_plan, saved_choices
-from partition.runtime.wire import decode, encode
+from partition.runtime.mesh.wire import decode, encode
 
 
 def sent(value):

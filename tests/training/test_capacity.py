@@ -9,7 +9,7 @@ from scipy import sparse
 import partition as pt
 from partition.hardware import machine
 from partition.planning.cost.memory import memory
-from partition.runtime.devices import hardware_here
+from partition.runtime.mesh.devices import hardware_here
 from partition.training import capacity
 
 MODEL = pt.sequential((40, 40, 4), pt.Local(4, 5, name="a"), pt.Dense(2, name="b"))
@@ -108,7 +108,7 @@ def test_the_hardware_here_has_the_devices_own_memory(platform, kind, name, size
 
 def test_a_model_is_trained_and_loaded_for_the_hardware_here(monkeypatch, tmp_path):
     card = pt.Hardware("h100", memory=8e9)
-    for module in ("training.loop", "runtime.serving"):
+    for module in ("training.loop", "runtime.loading"):
         monkeypatch.setattr(f"partition.{module}.hardware_here", lambda: card)
     data = np.ones((4, 2)), np.arange(4) % 2
     run = pt.train(pt.sequential(2, pt.Dense(2)), data, epochs=1, out=tmp_path)

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils import compute_sample_weight
 
 import partition as pt
-from partition.training.metrics import METRICS
+from partition.training.scoring.metrics import METRICS
 
 RNG = np.random.default_rng(0)
 X, V = RNG.standard_normal((2, 45, 6), np.float32)

@@ -22,8 +22,8 @@ from cases import assert_close
 
 import partition as pt
 from partition.storage import Checkpoints, checkpoints
-from partition.training import interrupts
 from partition.training.checkpoint import saving
+from partition.training.driver import interrupts
 
 PLAIN = [pt.Conv(3, 3, name="conv"), pt.Local(2, 3, activation="tanh", name="../a"), pt.Dense(3)]
 MODEL = pt.sequential((7, 2), *PLAIN[:2], pt.BatchNorm(momentum=0.5), pt.Dropout(0.2), PLAIN[2])
@@ -355,7 +355,7 @@ def test_the_deadline_after_a_signal_does_not_cut_a_save_short(tmp_path, monkeyp
 def test_a_forked_worker_can_still_be_terminated():
     script = """
 import multiprocessing, time
-from partition.training.interrupts import Interrupts
+from partition.training.driver.interrupts import Interrupts
 
 with Interrupts(wanted=True) as interrupts:
     interrupts.deferring = True

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from partition.backends import actors
-from partition.backends.actors import answers
-from partition.backends.threads import Threaded
 from partition.training.server import Clocks, Receipt, Scheduler, by_home, in_order
 from partition.training.server.shards import Holding, Push, Shard
+from partition.workers import actors
+from partition.workers.actors import answers
+from partition.workers.threads import Threaded
 
 
 class Counting(Shard):

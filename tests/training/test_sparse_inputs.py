@@ -15,11 +15,11 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 import partition as pt
-from partition.backends.threads import Threaded
 from partition.data import open_data
-from partition.runtime.compacted import room_for
-from partition.runtime.hashed import Hashed, locate
+from partition.runtime.execution.compacted import room_for
+from partition.runtime.weights.hashed import Hashed, locate
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
+from partition.workers.threads import Threaded
 
 WIDTH, RNG = 301, np.random.default_rng(0)
 COUNTS = RNG.integers(40, size=75) * (np.arange(75) % 7 > 0)  # with empty examples

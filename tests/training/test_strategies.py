@@ -309,7 +309,7 @@ def test_shards_are_even_with_shared_weights_too():
 def test_sync_keeps_the_optimisers_state_in_parts():
     from partition.data import Examples, open_data
     from partition.training.job import Job
-    from partition.training.losses import cross_entropy
+    from partition.training.scoring.losses import cross_entropy
 
     examples = Examples(open_data((X, Y), "data")["train"], MODEL.dataflow, "data", None)
     trainer = pt.Sync(2)._start(

@@ -8,7 +8,7 @@ from partition.models import all_tnn, fashion
 
 import partition as pt
 from partition.planning.cost import totals as costs
-from partition.runtime import exchange
+from partition.runtime.communication import moves as exchange
 from partition.verification import checks, findings, targets
 
 

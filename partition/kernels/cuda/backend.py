@@ -16,7 +16,7 @@ from partition.kernels.cuda.costs import suits_shared
 from partition.kernels.cuda.graphs import graphs_on
 from partition.kernels.cuda.narrow import MOST_EXAMPLES, narrow_on
 from partition.kernels.cuda.schedule import Scheduled, connections_in, plain
-from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Task, Tile
+from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Tile, Workload
 from partition.kernels.cuda.trial import tile_for
 from partition.kernels.portable.backend import Portable
 from partition.kernels.protocol import NARROW
@@ -43,8 +43,10 @@ class Cuda(Portable):
         precision = BFLOAT16 if self.dtype == "bfloat16" else TF32 if coarse else FLOAT32
         count = connections_in(len(table.by_input if transposed else table.by_output), rows)
         channels, features = w[-2:][:: -1 if transposed else 1]
-        task = Task(entry, rows, count, channels, features, batch, precision, shared, **options)
-        return tile_for(self.card, task)
+        workload = Workload(
+            entry, rows, count, channels, features, batch, precision, shared, **options
+        )
+        return tile_for(self.card, workload)
 
     def forward(
         self, table: Any, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool

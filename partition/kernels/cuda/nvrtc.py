@@ -15,7 +15,7 @@ _SOURCES = Path(__file__).parent
 _FOLDERS = {13: "cu13", 12: "cuda_nvrtc"}  # in NVIDIA's wheels, by the version of CUDA
 
 
-class Compiled(NamedTuple):
+class Cubin(NamedTuple):
     cubin: bytes
     spilled: int  # the bytes of a thread that found no register
     blocks: int  # that fit the registers of a multiprocessor
@@ -50,7 +50,7 @@ def _strings(texts: list[bytes]) -> ctypes.Array[c_char_p]:
 
 
 @cache
-def compile_tile(tile: Kernel, architecture: int) -> Compiled:
+def compile_tile(tile: Kernel, architecture: int) -> Cubin:
     """For as many blocks at a time as leave each thread the registers that it needs."""
     for blocks in (3, 2, 1):
         cubin, log = _compile(tile.source, tile.constants | {"BLOCKS": blocks}, architecture)
@@ -58,7 +58,7 @@ def compile_tile(tile: Kernel, architecture: int) -> Compiled:
             raise CompileError(f"NVRTC did not say whether registers spill: {log}")
         if not (spilled := sum(map(int, frames))):
             break
-    return Compiled(cubin, spilled, blocks)
+    return Cubin(cubin, spilled, blocks)
 
 
 def _compile(file: str, constants: dict[str, int], architecture: int) -> tuple[bytes, str]:

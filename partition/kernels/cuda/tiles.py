@@ -13,7 +13,7 @@ _MOST_DEPTH = 16
 _ENOUGH_BLOCKS = 132  # one for each multiprocessor of an H100
 
 
-class Task(NamedTuple):
+class Workload(NamedTuple):
     """A product as a kernel sees it. The input's gradient swaps both ends of each connection."""
 
     entry: str  # "sums" or "outer"
@@ -80,46 +80,49 @@ class Untiled(NamedTuple):
 Kernel = Tile | Untiled
 
 
-def tiles(task: Task) -> list[Tile]:
+def tiles(workload: Workload) -> list[Tile]:
     """Those worth timing, after the one that the rule prefers. All give the same bits."""
-    if task.entry == "outer":  # whole batches, as far as registers go
+    if workload.entry == "outer":  # whole batches, as far as registers go
         shapes, others = [(128, 16), (128, 8)], [(64, 32)]
     else:  # a narrower tile reads the weights again, and so only wins if they are in the cache
         shapes, others = [(64, 32), (64, 16), (64, 8)], [(32, 16)]
-    found = [_tile(task, *shape) for shape in shapes]
-    best = next((tile for tile in found if tile.grid(task.rows) >= _ENOUGH_BLOCKS), found[-1])
-    if task.entry == "sums" and best.span == 8:  # few weights a step, so more steps at once
+    found = [_tile(workload, *shape) for shape in shapes]
+    best = next((tile for tile in found if tile.grid(workload.rows) >= _ENOUGH_BLOCKS), found[-1])
+    if workload.entry == "sums" and best.span == 8:  # few weights a step, so more steps at once
         found.append(best._replace(ahead=8))
-    return [*dict.fromkeys([best, *found, *(_tile(task, *shape) for shape in others)])]
+    return [*dict.fromkeys([best, *found, *(_tile(workload, *shape) for shape in others)])]
 
 
 def _width(batch: int, most: int) -> int:
     return padded(even_block(batch, most), 16 if batch > 8 else 2)
 
 
-def _tile(task: Task, most_width: int, most_span: int) -> Tile:
-    sums = task.entry == "sums"
-    width, span = _width(task.batch, most_width), padded(even_block(task.features, most_span), 8)
-    depth = even_block(task.channels, _MOST_DEPTH)
+def _tile(workload: Workload, most_width: int, most_span: int) -> Tile:
+    sums = workload.entry == "sums"
+    width, span = (
+        _width(workload.batch, most_width),
+        padded(even_block(workload.features, most_span), 8),
+    )
+    depth = even_block(workload.channels, _MOST_DEPTH)
     stride = width + (4 if sums else 8)
     # Stages decide the order of a sum, so all tiles of sums have those of the widest.
-    line = _width(task.batch, 64) + 4 if sums else stride
-    needed = 2 ** (GROUP * math.ceil(task.connections / task.rows) - 1).bit_length()
+    line = _width(workload.batch, 64) + 4 if sums else stride
+    needed = 2 ** (GROUP * math.ceil(workload.connections / workload.rows) - 1).bit_length()
     return Tile(
-        task.entry,
-        task.channels,
-        task.features,
-        task.batch,
-        task.precision,
-        transposed=int(task.transposed),
-        biased=int(sums and not task.transposed),
-        rectify=int(task.rectify),
-        shared_taps=task.shared_taps,
+        workload.entry,
+        workload.channels,
+        workload.features,
+        workload.batch,
+        workload.precision,
+        transposed=int(workload.transposed),
+        biased=int(sums and not workload.transposed),
+        rectify=int(workload.rectify),
+        shared_taps=workload.shared_taps,
         width=width,
         span=span,
         depth=depth,
         sites=min(_STAGE_FLOATS // (depth * line), max(needed, 32)),
         stride=stride,
-        granule=math.gcd(task.batch, width, 4),
+        granule=math.gcd(workload.batch, width, 4),
         ahead=4 if span <= 16 else 2,
     )

@@ -21,7 +21,7 @@ from partition.kernels.cuda import launch
 from partition.kernels.cuda.card import Card
 from partition.kernels.cuda.nvrtc import CompileError
 from partition.kernels.cuda.schedule import GROUP, schedule
-from partition.kernels.cuda.tiles import Task, Tile, tiles
+from partition.kernels.cuda.tiles import Tile, Workload, tiles
 from partition.kernels.order import after
 from partition.kernels.portable.backend import Portable
 from partition.kernels.ragged import Ragged
@@ -37,12 +37,12 @@ _one_at_a_time = threading.Lock()  # or replicas would time each other
 
 
 @cache
-def tile_for(card: Card, task: Task) -> Tile | None:
-    return tried(card, str(task), partial(_choose, card, task))
+def tile_for(card: Card, workload: Workload) -> Tile | None:
+    return tried(card, str(workload), partial(_choose, card, workload))
 
 
-def tried(card: Card, task: str, trial: Callable[[], _Found]) -> _Found | None:
-    """None, after a warning, if the kernel cannot be trusted with this task."""
+def tried(card: Card, workload: str, trial: Callable[[], _Found]) -> _Found | None:
+    """None, after a warning, if the kernel cannot be trusted with this workload."""
     # In a thread, since this one is tracing a program, and these must run now.
     result: Future[_Found] = Future()
 
@@ -58,15 +58,17 @@ def tried(card: Card, task: str, trial: Callable[[], _Found]) -> _Found | None:
         return result.result(SECONDS)
     except TimeoutError:
         raise TimeoutError(
-            f"the CUDA kernel's trial took over {SECONDS} s for {task}; use kernel='auto'"
+            f"the CUDA kernel's trial took over {SECONDS} s for {workload}; use kernel='auto'"
         ) from None
     except (CompileError, _Mismatch, jax.errors.JaxRuntimeError) as error:
         if _FATAL.search(str(error)):  # the process can no longer use the card at all
-            error.add_note(f"This came in the CUDA kernel's trial for {task}; use kernel='auto'.")
+            error.add_note(
+                f"This came in the CUDA kernel's trial for {workload}; use kernel='auto'."
+            )
             raise
         logging.getLogger("partition").warning(
             "The CUDA kernel failed its trial for %s, so the portable kernel computes that: %s",
-            task,
+            workload,
             error,
         )
         return None
@@ -76,15 +78,15 @@ class _Mismatch(Exception):
     pass
 
 
-def _choose(card: Card, task: Task) -> Tile:
-    best, *others = tiles(task)
+def _choose(card: Card, workload: Workload) -> Tile:
+    best, *others = tiles(workload)
     card.compile(best)
     if card.device is None:
         return best
     if others and card.timed:
         with suppress(jax.errors.JaxRuntimeError):  # as for lack of memory. The check still decides
-            best = min([best, *others], key=partial(_Problem.like(task).seconds, card))
-    _check(card, task, best)
+            best = min([best, *others], key=partial(_Problem.like(workload).seconds, card))
+    _check(card, workload, best)
     return best
 
 
@@ -92,34 +94,41 @@ class _Problem:
     """Small whole numbers, whose products and sums are exact in any precision and order."""
 
     def __init__(
-        self, task: Task, row: np.ndarray, read: np.ndarray, rows: int, sites: int
+        self, workload: Workload, row: np.ndarray, read: np.ndarray, rows: int, sites: int
     ) -> None:
         rng = np.random.default_rng(0)
 
         def draw(*shape: int) -> np.ndarray:
             return rng.integers(-2, 3, shape, np.int8).astype(np.float32)
 
-        matrix = (task.channels, task.features)[:: -1 if task.transposed else 1]
-        x, self.task, self.ends = draw(sites, task.channels, task.batch), task, (row, read)
+        matrix = (workload.channels, workload.features)[:: -1 if workload.transposed else 1]
+        x, self.workload, self.ends = (
+            draw(sites, workload.channels, workload.batch),
+            workload,
+            (row, read),
+        )
         self.operands = jax.device_put(
             (
                 schedule(row, read, rows, sites),
                 Haloed(*jnp.split(x, [sites // 2])),
-                draw(task.shared_taps or len(row), *matrix),
-                draw(rows, task.features) * (not task.transposed),
-                draw(rows, task.features, task.batch),
+                draw(workload.shared_taps or len(row), *matrix),
+                draw(rows, workload.features) * (not workload.transposed),
+                draw(rows, workload.features, workload.batch),
             )
         )
 
     @classmethod
-    def like(cls, task: Task) -> "_Problem":
-        """A sliding window with the task's connections to a row, on as many rows as are quick."""
-        taps, weights = math.ceil(task.connections / task.rows), task.channels * task.features
-        site = max(task.channels, task.features) * task.batch
+    def like(cls, workload: Workload) -> "_Problem":
+        """A sliding window with the workload's connections to a row, on as many rows as are quick."""
+        taps, weights = (
+            math.ceil(workload.connections / workload.rows),
+            workload.channels * workload.features,
+        )
+        site = max(workload.channels, workload.features) * workload.batch
         taps = max(1, min(taps, _TIMED_VALUES // max(weights, site)))
-        rows = max(1, min(task.rows, _TIMED_VALUES // max(taps * weights, site, 16 * taps)))
+        rows = max(1, min(workload.rows, _TIMED_VALUES // max(taps * weights, site, 16 * taps)))
         row = np.arange(rows).repeat(taps)
-        return cls(task, row, row + np.arange(rows * taps) % taps, rows, rows + taps)
+        return cls(workload, row, row + np.arange(rows * taps) % taps, rows, rows + taps)
 
     def run(self, card: Card, tile: Tile, table: Any, x: Any, w: Any, bias: Any, dy: Any) -> Any:
         if tile.entry == "outer":
@@ -128,13 +137,13 @@ class _Problem:
         return launch.sums(card, tile, table, x, w, bias, rows)
 
     def expected(self, _: Any, x: Any, w: Any, bias: Any, dy: Any) -> Any:
-        task, portable, (row, read) = self.task, Portable(CHIPS["gpu"]), self.ends
+        workload, portable, (row, read) = self.workload, Portable(CHIPS["gpu"]), self.ends
         unused = jnp.zeros(0, np.int32)
         table = Ragged(unused, jnp.asarray(read), jnp.asarray(row), unused, unused, unused)
-        if task.entry == "outer":
+        if workload.entry == "outer":
             return portable.weight_gradient(table, x, dy, shape=w.shape, batch_first=False)[0]
-        w = (w.mT if task.transposed else w)[np.arange(len(row)) % len(w)]
-        return portable.forward(table, x, w, bias, batch_first=False, rectify=task.rectify)
+        w = (w.mT if workload.transposed else w)[np.arange(len(row)) % len(w)]
+        return portable.forward(table, x, w, bias, batch_first=False, rectify=workload.rectify)
 
     def seconds(self, card: Card, tile: Tile) -> float:
         """Of several calls in one program, since Python takes longer to start one than it runs."""
@@ -151,15 +160,17 @@ class _Problem:
         return min(timeit.repeat(run, number=1, repeat=1 + _TURNS))  # the first compiles
 
 
-def _check(card: Card, task: Task, tile: Tile) -> None:
+def _check(card: Card, workload: Workload, tile: Tile) -> None:
     """On two groups, with a hub and a halo, and over two stages where that is small enough."""
-    largest = max(task.channels, task.features) * max(task.batch, min(task.channels, task.features))
+    largest = max(workload.channels, workload.features) * max(
+        workload.batch, min(workload.channels, workload.features)
+    )
     sites = max(2, min(tile.sites + 3, _CHECKED_VALUES // largest))
     mask = np.random.default_rng(0).random((GROUP + 1, sites)) < 0.2
     mask[1] = True
     row, read = np.nonzero(mask)
     read[-1] = -1
-    problem = _Problem(task, row, read, *mask.shape)
+    problem = _Problem(workload, row, read, *mask.shape)
     found = jax.jit(lambda *x: joined(problem.run(card, tile, *x)))(*problem.operands)
     check_same(found, jax.jit(problem.expected)(*problem.operands))
 

@@ -50,7 +50,7 @@ def _cut(graph: Hypergraph, weights: np.ndarray, enough: float) -> np.ndarray:
     turns = [(own, by_site[own]) for own in np.array_split(_shuffled(len(weights)), _TURNS)]
     for _ in range(_MOST_SWEEPS * (cut > enough)):
         for own, nets in turns:
-            targets, gains = _wishes(graph, nets, owners, own)
+            targets, gains = _best_moves(graph, nets, owners, own)
             moving = _granted(owners, weights, graph.anchors.shape[1], own, targets, gains)
             owners[own[moving]] = targets[moving]
         cut, before = graph.cut(owners), cut
@@ -93,7 +93,7 @@ def _in_order(order: np.ndarray, weights: np.ndarray, devices: int) -> np.ndarra
     return owners
 
 
-def _wishes(
+def _best_moves(
     graph: Hypergraph, nets: sparse.csr_array, owners: np.ndarray, sites: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each site's best device, and what it would gain there.

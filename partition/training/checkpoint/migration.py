@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from partition.errors import UsageError
-from partition.runtime.weights import Shared
+from partition.runtime.weights.layouts import Replicated
 from partition.storage import LazyArrays
 from partition.training.optimizer.adapters import Adapters
 
@@ -54,7 +54,7 @@ def _refactored(
             for row in (x for x in saved.keys() & fresh.keys() if x.endswith(f".v_row{key}")):
                 names = [f"{row.removesuffix(f'v_row{key}')}{field}{key}" for field in _FACTORED]
                 (*factors, squares), new = ([x[name]() for name in names] for x in (saved, fresh))
-                if squares.shape != layout.shape and isinstance(layout, Shared):
+                if squares.shape != layout.shape and isinstance(layout, Replicated):
                     # The shards that did not have the weight added zeros.
                     pairs = zip(factors, new, strict=False)
                     new[:2] = (np.resize(old[old > 0], x.shape) for old, x in pairs)

@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 from flax import nnx
 
-from partition.backends import actors
-from partition.backends.actors import LostError
 from partition.data import Position
 from partition.errors import ClusterError
 from partition.storage import LazyArrays
 from partition.training.job import Halted, Job, OnStep, Trainer
+from partition.workers import actors
+from partition.workers.actors import LostError
 
 
 class Recovering:

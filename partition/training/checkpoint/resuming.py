@@ -11,13 +11,13 @@ import numpy as np
 
 from partition.dsl.description import restore
 from partition.errors import UsageError
-from partition.runtime.processes import on_first
+from partition.runtime.mesh.processes import on_first
 from partition.storage import Checkpoint, LazyArrays, RunFolder
 from partition.training.checkpoint.migration import migrated
-from partition.training.evaluation import Best
 from partition.training.job import Job, Trainer
 from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.settings import changes
+from partition.training.scoring.evaluation import Best
 
 
 def identity(job: Job) -> dict[str, Any]:

@@ -18,18 +18,18 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from partition.backends.actors import answers
-from partition.backends.threads import Threaded
 from partition.dsl.description import describe
 from partition.errors import TrainingError, UsageError
+from partition.runtime.mesh.processes import on_first
 from partition.runtime.network import get_layer
-from partition.runtime.processes import on_first
 from partition.storage import LazyArrays, RunFolder
 from partition.storage.runs import BEST, Line
 from partition.training.capacity import has_room_for_a_copy
 from partition.training.checkpoint.resuming import identity
-from partition.training.evaluation import Best
 from partition.training.job import Job, Trainer
+from partition.training.scoring.evaluation import Best
+from partition.workers.actors import answers
+from partition.workers.threads import Threaded
 
 PERIOD_SECONDS = 600.0  # within an epoch, unless the caller asks for every so many steps
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from optax import GradientTransformation
 
 from partition.planning.plans import Plan
-from partition.runtime.weights import Rows, WeightLayout, by_layer, layouts
+from partition.runtime.weights.layouts import Divided, WeightLayout, by_layer, layouts
 from partition.training.optimizer.calling import refusal, taking_loss
 from partition.training.optimizer.dependence import Dependence, dependence, trace
 from partition.training.optimizer.idle import ignores_padding
-from partition.training.optimizer.settings import Settings, settings_of
+from partition.training.optimizer.settings import Hyperparameters, settings_of
 from partition.training.optimizer.states import Public, mirrored, name_of, weight_of
 
 Layouts = dict[str, dict[str, WeightLayout]]
@@ -46,7 +46,7 @@ class Adapters:
             self.optimizer = _on_public(self._given, self.layouts)
         self.elementwise = found is Dependence.NONE
 
-    def settings(self) -> Settings:
+    def settings(self) -> Hyperparameters:
         return settings_of(self._given, self._public)
 
     def stored_names(self) -> set[str]:
@@ -107,7 +107,7 @@ def _completed(optimizer: GradientTransformation, named: Layouts) -> GradientTra
 
 def _ranked_shape(layout: WeightLayout, shape: tuple[int, ...]) -> tuple[int, ...]:
     rank = len(layout.shape)
-    if not isinstance(layout, Rows):
+    if not isinstance(layout, Divided):
         return shape
     return (math.prod(shape),) if rank == 1 else (*shape, *[1] * (rank - len(shape)))
 

@@ -17,7 +17,7 @@ from partition.training.optimizer.dependence import LOSS, inner_jaxprs
 from partition.training.optimizer.lazy import mark_of
 from partition.training.optimizer.states import place_of
 
-Value = np.generic | str | None  # a number, a name for an unknown one, or unknown
+Known = np.generic | str | None  # a number, a name for an unknown one, or unknown
 
 _SPOILT = "changed by a sum that the place has entered"
 _ZERO = np.float32(0)
@@ -39,7 +39,7 @@ class _Choice(NamedTuple):
     but only where it does not use the result."""
 
     condition: str
-    cases: tuple[Value, ...]
+    cases: tuple[Known, ...]
 
 
 def ignores_padding(optimizer: optax.GradientTransformation, weights: Any) -> bool:
@@ -95,7 +95,7 @@ class _Follower:
         self._shapes, self._untouched = shapes, untouched
         self._calls = itertools.count()
 
-    def outputs(self, traced: Any, given: Sequence[Value]) -> list[Value]:
+    def outputs(self, traced: Any, given: Sequence[Known]) -> list[Known]:
         return [*map(_either, self._follow(traced, given))]
 
     def _follow(self, traced: Any, given: Sequence[Any]) -> list[Any]:
@@ -143,7 +143,7 @@ class _Follower:
         return [_SPOILT if _SPOILT in operands else _result(equation, operands)]
 
 
-def _result(equation: Any, operands: list[Any]) -> Value:
+def _result(equation: Any, operands: list[Any]) -> Known:
     name, known = equation.primitive.name, all(isinstance(x, np.generic) for x in operands)
     if name in _PASSED_ON:
         return operands[0]
@@ -167,7 +167,7 @@ def _result(equation: Any, operands: list[Any]) -> Value:
     return None
 
 
-def _number(x: Any, dtype: Any = None) -> Value:
+def _number(x: Any, dtype: Any = None) -> Known:
     if x is None or isinstance(x, str) or np.size(x) != 1:
         return None
     if jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key):
@@ -177,11 +177,11 @@ def _number(x: Any, dtype: Any = None) -> Value:
         return number if isinstance(number, np.bool_ | np.integer) else np.float32(number)
 
 
-def _is(value: Value, number: float) -> bool:
+def _is(value: Known, number: float) -> bool:
     return isinstance(value, np.generic) and bool(value == number)
 
 
-def _either(*values: Any) -> Value:
+def _either(*values: Any) -> Known:
     """What is known of a value that is one of these."""
     first, *others = (y for x in values for y in (x.cases if isinstance(x, _Choice) else [x]))
     if _SPOILT in (first, *others):
@@ -189,11 +189,11 @@ def _either(*values: Any) -> Value:
     return first if all(x == first for x in others) else None
 
 
-def _choice(condition: str, *cases: Any) -> _Choice | Value:
+def _choice(condition: str, *cases: Any) -> _Choice | Known:
     plain = tuple(map(_either, cases))
     return plain[0] if plain[0] == plain[1] else _Choice(condition, plain)
 
 
-def _case(value: Any, condition: str, outcome: int) -> Value:
+def _case(value: Any, condition: str, outcome: int) -> Known:
     chosen = isinstance(value, _Choice) and value.condition == condition
     return value.cases[outcome] if chosen else _either(value)

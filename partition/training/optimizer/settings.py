@@ -13,10 +13,10 @@ import optax
 
 from partition.training.optimizer.dependence import equations, outline, trace
 
-Settings = dict[str, Any]
+Hyperparameters = dict[str, Any]
 
 
-def settings_of(optimizer: optax.GradientTransformation, weights: Any) -> Settings:
+def settings_of(optimizer: optax.GradientTransformation, weights: Any) -> Hyperparameters:
     traced = trace(optimizer, weights)
     written = (v.val for each in equations(traced) for v in each.invars if hasattr(v, "val"))
     scalars = (x for x in (*written, *traced.consts) if np.size(x) == 1)
@@ -29,7 +29,7 @@ def settings_of(optimizer: optax.GradientTransformation, weights: Any) -> Settin
     }
 
 
-def changes(before: Settings, now: Settings) -> str | None:
+def changes(before: Hyperparameters, now: Hyperparameters) -> str | None:
     """In words. Other versions of the libraries may trace the same optimiser otherwise."""
     new, old = (
         ", ".join([x for x in a["numbers"] if x not in b["numbers"]][:5])

@@ -12,7 +12,7 @@ import numpy as np
 
 from partition.errors import UsageError
 from partition.runtime import Network
-from partition.runtime.program import ByLayer
+from partition.runtime.execution.program import ByLayer
 from partition.storage import LazyArrays
 
 if TYPE_CHECKING:  # the shards import this module

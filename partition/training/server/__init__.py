@@ -1,12 +1,12 @@
 """Replicas and parameter shards, for the strategies that have a parameter server."""
 
-from partition.backends.actors import Backend, Remote
-from partition.backends.threads import Threads
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Receipt, ReplicaOptions
 from partition.training.server.scheduler import Scheduler, by_home, in_order
 from partition.training.server.servers import Server
 from partition.training.server.shards import OptimizingShard, VectorShard
+from partition.workers.actors import Backend, Remote
+from partition.workers.threads import Threads
 
 __all__ = [
     "Backend",

@@ -10,7 +10,8 @@ import numpy as np
 
 from partition.dsl.inputs import Weights
 from partition.ir.parts import even_bounds
-from partition.runtime.devices import (
+from partition.runtime.execution.program import ByLayer, Program
+from partition.runtime.mesh.devices import (
     every_part,
     from_parts,
     on_every_device,
@@ -18,7 +19,6 @@ from partition.runtime.devices import (
     sum_of_parts,
     to_parts,
 )
-from partition.runtime.program import ByLayer, Program
 
 _LEAST_SPREAD = 1 << 10  # values
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from partition.data import Batch
-from partition.runtime.devices import every_part, from_parts, own_parts, to_parts
-from partition.runtime.program import ByLayer, Program
+from partition.runtime.execution.program import ByLayer, Program
+from partition.runtime.mesh.devices import every_part, from_parts, own_parts, to_parts
 from partition.training.job import Leaves
 from partition.training.server.division import Division
-from partition.training.server.shards import Rows, with_kernels, with_room, without_kernels
+from partition.training.server.shards import SparseRows, with_kernels, with_room, without_kernels
 
 Slots = dict[str, np.ndarray]  # by layer
 Pull = Callable[[list[Slots]], list[dict[str, np.ndarray]]]  # from each shard
@@ -28,10 +28,14 @@ class Pulling:
         self._layouts: Any = {layer: program.layouts[layer]["kernel"] for layer in layers}
         self._mesh, self._single, self._keeps = program.mesh, division.single, keeps
         self._parts = range(program.plan.devices) if self._single else own_parts(self._mesh)
-        self._kept: list[dict[str, Any]] = [{} for _ in division.shards]  # like `Rows`
+        self._kept: list[dict[str, Any]] = [{} for _ in division.shards]  # like `SparseRows`
 
     def filled(
-        self, leaves: Leaves, batch: Batch, pull: Pull | None, unpushed: Sequence[list[Rows]] = ()
+        self,
+        leaves: Leaves,
+        batch: Batch,
+        pull: Pull | None,
+        unpushed: Sequence[list[SparseRows]] = (),
     ) -> Leaves:
         """With the rows that the batch touches, or for compiling with zeros."""
         if not self._inputs:
@@ -49,7 +53,7 @@ class Pulling:
             kernels[layer] = from_parts(self._mesh, (room, width), padded.__getitem__)
         return Leaves._make(with_kernels(group, kernels) for group in leaves)
 
-    def detach(self, gradient: ByLayer, batch: Batch) -> tuple[ByLayer, list[Rows]]:
+    def detach(self, gradient: ByLayer, batch: Batch) -> tuple[ByLayer, list[SparseRows]]:
         """The rest of the gradient, and each shard's rows."""
         rows = list[Any]({} for _ in self._kept)
         for layer in filter(gradient.__contains__, self._inputs):
@@ -61,7 +65,7 @@ class Pulling:
                 own[layer] = at, x
         return without_kernels(gradient, self._inputs), rows
 
-    def descend(self, gradient: list[Rows], rate: float) -> None:
+    def descend(self, gradient: list[SparseRows], rate: float) -> None:
         """A step of SGD on the rows that it keeps."""
         for kept, own in zip(self._kept, gradient, strict=True):
             for layer in kept.keys() & own.keys():
@@ -72,7 +76,7 @@ class Pulling:
         self._kept = [{} for _ in self._kept]
 
     def _rows(
-        self, slots: dict[str, list[np.ndarray]], pull: Pull, unpushed: Sequence[list[Rows]]
+        self, slots: dict[str, list[np.ndarray]], pull: Pull, unpushed: Sequence[list[SparseRows]]
     ) -> list[dict[str, np.ndarray]]:
         by_layer = (self._by_shard(layer, own) for layer, own in slots.items())
         wanted = [dict(zip(slots, own, strict=True)) for own in zip(*by_layer, strict=True)]
@@ -111,7 +115,7 @@ class Pulling:
         return [np.concatenate([at + part * size for part, at in enumerate(slots)])]
 
 
-def summed(batches: Sequence[Rows], dtype: str) -> Rows:
+def summed(batches: Sequence[SparseRows], dtype: str) -> SparseRows:
     """Of one shard."""
     total = {}
     for layer in batches[0] if batches else ():

@@ -11,18 +11,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from partition.backends.actors import Actor, LostError, ShardError, ShardLostError, answers, item_of
 from partition.data import Batch, Position
-from partition.runtime.devices import spans_processes
+from partition.runtime.execution.program import ByLayer
+from partition.runtime.mesh.devices import spans_processes
+from partition.runtime.mesh.processes import everywhere
 from partition.runtime.network import share_cores, without_weights
-from partition.runtime.processes import everywhere
-from partition.runtime.program import ByLayer
-from partition.training.feeding import Feeder
+from partition.training.examples.feeding import Feeder
 from partition.training.job import Job, Leaves
-from partition.training.objective import Objective, within
 from partition.training.server.division import Division
 from partition.training.server.pulling import Pulling, Slots, summed
-from partition.training.server.shards import Push, Rows
+from partition.training.server.shards import Push, SparseRows
+from partition.training.stepping.objective import Objective, within
+from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, answers, item_of
 
 
 class ReplicaOptions(NamedTuple):
@@ -116,7 +116,7 @@ class Replica:
             self._start_fetch(with_frozen=order.round != self._round)
             self._end_fetch()
             self._round = order.round
-        accrued, versions, rows = None, None, list[list[Rows]]()
+        accrued, versions, rows = None, None, list[list[SparseRows]]()
         losses: list[tuple[float | None, int]] = []
         for position in order.batches:
             if order.round <= self._abandoned and not self._spans:
@@ -203,7 +203,7 @@ class Replica:
         self,
         receipt: Receipt,
         gradient: ByLayer | None,
-        rows: list[list[Rows]],
+        rows: list[list[SparseRows]],
         versions: Any,
         *running: ByLayer,
     ) -> None:

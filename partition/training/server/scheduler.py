@@ -14,8 +14,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from partition.backends import actors
-from partition.backends.actors import (
+from partition.data import Position
+from partition.errors import ClusterError, TrainingError, UsageError
+from partition.training.server.clocks import Clocks
+from partition.training.server.replicas import Order, Receipt
+from partition.workers import actors
+from partition.workers.actors import (
     POLL_SECONDS,
     Actor,
     LostError,
@@ -23,10 +27,6 @@ from partition.backends.actors import (
     ShardLostError,
     ask_all,
 )
-from partition.data import Position
-from partition.errors import ClusterError, TrainingError, UsageError
-from partition.training.server.clocks import Clocks
-from partition.training.server.replicas import Order, Receipt
 
 Deal = Callable[[int], int | None]  # gives a replica a task that nobody has had, if one is left
 

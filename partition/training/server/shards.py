@@ -11,11 +11,13 @@ import optax
 from jax.sharding import make_single_device_sharding
 
 from partition.dsl.inputs import Weights
-from partition.runtime.compacted import room_for
-from partition.training.objective import Bounds, apply_gradient
-from partition.training.touched import map_kernels
+from partition.runtime.execution.compacted import room_for
+from partition.training.stepping.objective import Bounds, apply_gradient
+from partition.training.stepping.touched import map_kernels
 
-Rows = Mapping[str, tuple[np.ndarray, np.ndarray]]  # by layer: distinct slots, and a row for each
+SparseRows = Mapping[
+    str, tuple[np.ndarray, np.ndarray]
+]  # by layer: distinct slots, and a row for each
 
 
 class Holding(NamedTuple):
@@ -38,7 +40,7 @@ class Push(NamedTuple):
     after: Weights
     batches: int
     # The gradients of the pulled kernels.
-    rows: Rows = {}  # noqa: RUF012 (nothing changes it)
+    rows: SparseRows = {}  # noqa: RUF012 (nothing changes it)
     loss: float = 0.0  # the mean of its batches'
 
 

@@ -1,10 +1,10 @@
 """The strategies, by the names that commands and summaries use."""
 
-from partition.backends.actors import Backend
 from partition.training.job import Job, Trainer
 from partition.training.strategies.downpour import Downpour
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
+from partition.workers.actors import Backend
 
 Strategy = Sync | Downpour | Sandblaster
 

@@ -12,19 +12,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from partition.backends.actors import answers
 from partition.data import Position
 from partition.errors import check_name, whole_number
-from partition.runtime.all_reduce import ALL_REDUCES
-from partition.runtime.devices import PART, REPLICA, device_grid
+from partition.runtime.communication.all_reduce import ALL_REDUCES
+from partition.runtime.mesh.devices import PART, REPLICA, device_grid
+from partition.runtime.mesh.processes import everywhere
 from partition.runtime.network import get_layer, set_layer
-from partition.runtime.processes import everywhere
 from partition.storage import LazyArrays
-from partition.training.feeding import Feeder
+from partition.training.examples.feeding import Feeder
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
 from partition.training.server import Backend, Remote
-from partition.training.step import Step
+from partition.training.stepping.step import TrainingStep
+from partition.workers.actors import answers
 
 _CALL_SECONDS = 0.25  # for which a remote group is given steps at once
 
@@ -50,10 +50,14 @@ class Sync:
         return Footprint(in_step=True)
 
     def _start(self, job: Job, backend: Backend) -> Trainer:
-        return _Afar(job, backend, self) if isinstance(backend, Remote) else _InStep(job, self)
+        return (
+            _RemoteSync(job, backend, self)
+            if isinstance(backend, Remote)
+            else _LocalSync(job, self)
+        )
 
 
-class _InStep:
+class _LocalSync:
     ended, failed_replicas = None, 0
 
     def __init__(self, job: Job, options: Sync) -> None:
@@ -61,7 +65,7 @@ class _InStep:
         self._job, self.network = job, job.network(mesh)
         self._feeder = Feeder(self.network.program)
         self._batches = job.batches(job.plan.batch_size * options.replicas)
-        self._step = Step(job, self.network, options.all_reduce)
+        self._step = TrainingStep(job, self.network, options.all_reduce)
         self._state = self._step.start(job.leaves(self.network).trained)
 
     def advance(self, first: Position, most: int | None, on_step: OnStep, halted: Halted) -> None:
@@ -102,7 +106,7 @@ class _InStep:
         """It has no process but the caller's own."""
 
 
-class _Member(_InStep):
+class _Member(_LocalSync):
     """In each process of a remote group. It takes and gives only plain data."""
 
     def steps(self, first: Position, most: int) -> list[Outcome]:
@@ -123,7 +127,7 @@ class _Member(_InStep):
         return self.state()[name]()
 
 
-class _Afar:
+class _RemoteSync:
     """Has a remote group take the steps."""
 
     ended = None

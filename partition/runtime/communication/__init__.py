@@ -1,0 +1,1 @@
+"""The messages between the parts of a replica, and between replicas."""

@@ -1,0 +1,1 @@
+"""How weights are stored on the devices, and how they are first drawn."""

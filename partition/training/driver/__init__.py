@@ -1,0 +1,1 @@
+"""Takes a strategy through the epochs of a run, and shows its progress."""

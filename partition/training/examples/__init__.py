@@ -1,0 +1,1 @@
+"""A run's examples: which sets it has, their labels, and their way to the devices."""

@@ -1,0 +1,1 @@
+"""One training step, as a pure function of the weights."""
