@@ -86,12 +86,17 @@ def test_docstrings(module):
     assert attempted and not failed
 
 
+def test_contributing_shows_a_whole_layer():
+    layer = (ROOT / "partition/dsl/layers/upsample.py").read_text("utf-8")
+    assert blocks(ROOT / "CONTRIBUTING.md", "python") == [layer]
+
+
 def test_the_reference_names_every_export():
     named = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
     assert sorted(re.findall(r"`(\w+)", " ".join(named))) == sorted(pt.__all__)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         target = page.parent / (file or page.name)

@@ -119,7 +119,7 @@ class _Problem:
 
     @classmethod
     def like(cls, workload: Workload) -> "_Problem":
-        """A sliding window with the workload's connections to a row, on as many rows as are quick."""
+        """A sliding window with as many connections to a row, on as many rows as are quick."""
         taps, weights = (
             math.ceil(workload.connections / workload.rows),
             workload.channels * workload.features,
