@@ -26,8 +26,9 @@ class LayerNode(Node):
         self.connectivity, self.edges = self.lead.connectivity, self.lead.edges
         self.follows, self.tied_to = self.lead.follows, self.lead.tied_to
         self.params = {k: x for each in primitives for k, x in each.params.items()}
-        self.weights = {k: x for each in primitives for k, x in each.weights.items()}
         self.running = tuple(name for each in primitives for name in each.running)
+        trained_first = sorted(primitives, key=lambda each: bool(each.running))
+        self.weights = {k: x for each in trained_first for k, x in each.weights.items()}
         self.random = any(x.random for x in primitives)
 
     @property

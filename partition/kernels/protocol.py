@@ -112,7 +112,7 @@ class KernelCosts(Protocol):
     def window_passes(self) -> float:
         """How often the values under a window cross the memory bus, for each site that reads."""
 
-    def convolves(self, batch: int, spare: float) -> bool:
+    def convolves(self, product: ProductSizes, axes: int, spare: float) -> bool:
         """Whether XLA's convolution is quicker for a shared kernel, despite its spare sites."""
 
     def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:

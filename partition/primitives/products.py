@@ -55,8 +55,8 @@ class _Tabled(Affine):
         if not self.shares_kernel or compute.place.split is Split.FEATURES:
             return None
         boxes = Boxes(self._link(compute)[1])
-        quicker = target.costs.convolves(compute.result.examples(target.batch), boxes.spare)
-        return boxes if quicker else None
+        sizes = self._sizes(compute, target.batch)
+        return boxes if target.costs.convolves(sizes, len(self.grid), boxes.spare) else None
 
     def tables(self, compute: Compute, target: Target, usual: Tables) -> Tables:
         (key, _), sizes = self._link(compute), self._sizes(compute, target.batch)

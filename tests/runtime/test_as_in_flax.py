@@ -11,6 +11,7 @@ from moved import moved_bytes
 from scipy import sparse
 
 import partition as pt
+from partition.kernels.portable.costs import PortableCosts
 
 
 def flax(module):
@@ -75,9 +76,11 @@ def check(rng, plan, theirs, x=None, **options):
 
 @pytest.mark.parametrize("devices", tiered(range(1, 8), [3], [1, 7]))
 @pytest.mark.parametrize("make", [upsample, conv_transpose, conv, group_norm, global_pool, reshape])
-def test_a_layer_on_any_split_and_owners(make, devices):
+def test_a_layer_on_any_split_and_owners(make, devices, monkeypatch):
     rng = np.random.default_rng([devices, len(make.__name__)])
     for planned in (False, True):
+        boxes = planned == (devices % 2 == 1)
+        monkeypatch.setattr(PortableCosts, "convolves", lambda *_, boxes=boxes: boxes)
         grid, batch = random_grid(rng), pick(rng, 1, 2, 9)
         layer, theirs = make(rng, grid)
         model = pt.sequential((*grid, 6), pt.Linear(6, use_bias=False, name="first"), layer)
@@ -142,10 +145,10 @@ def test_a_reshape_that_keeps_the_features_keeps_the_owners():
     assert plan.summary()["layers"][1]["sent_bytes"] == 0
 
 
-@pytest.mark.parametrize("layer", [pt.Conv(2, 3, name="a"), pt.ConvTranspose(2, 3, name="a")])
+@pytest.mark.parametrize("layer", [pt.Conv(32, 3, name="a"), pt.ConvTranspose(2, 3, name="a")])
 @pytest.mark.parametrize(("boxes", "devices"), [(True, 1), (True, 4), (True, 5), (False, 4)])
 def test_a_shared_kernel_on_boxes_is_xlas_convolution(layer, boxes, devices):
     owners = {} if boxes else {"a": np.random.default_rng(0).integers(4, size=(24, 24))}
-    net = network(pt.plan(pt.sequential((24, 24, 2), layer), devices, 1, owners=owners))
-    text = jax.jit(lambda x: net(x)).lower(np.ones((1, 24, 24, 2), "f4")).as_text()
+    net = network(pt.plan(pt.sequential((24, 24, 32), layer), devices, 1, owners=owners))
+    text = jax.jit(lambda x: net(x)).lower(np.ones((1, 24, 24, 32), "f4")).as_text()
     assert ("stablehlo.convolution" in text) == boxes

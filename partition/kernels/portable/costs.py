@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from partition.hardware.chips import Chip
+from partition.hardware.chips import CHIPS, Chip
 from partition.kernels.protocol import ProductSizes, Workspace
 
 _MOST_SPARE = 2.5  # parts of unlike shapes, as on three devices, need a box of twice their size
@@ -29,8 +29,10 @@ class PortableCosts:
     chip: Chip
     window_passes = 2.0  # patches are written out, and read again
 
-    def convolves(self, batch: int, spare: float) -> bool:
-        return spare <= _MOST_SPARE
+    def convolves(self, product: ProductSizes, axes: int, spare: float) -> bool:
+        """On a CPU it was measured to win only for few examples with many features."""
+        suits_cpu = axes <= 2 and product.features >= 32 and product.batch * spare < 4
+        return spare <= _MOST_SPARE and (suits_cpu or self.chip != CHIPS["cpu"])
 
     def schedules(self, product: ProductSizes) -> dict[str, tuple[int, Callable[..., Any]]]:
         return {}
