@@ -1,4 +1,4 @@
-"""A model as JSON, and back. No code is saved, so a user's function is recorded by name alone.
+"""A model as JSON, and back. No code is saved: a user's function is recorded by name and behaviour.
 
 A matrix or an array is given in full where it first appears, and later by its digest.
 """
@@ -8,12 +8,13 @@ import json
 from dataclasses import MISSING, fields
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from partition.dsl import edges, layers
 from partition.dsl.arguments import ACTIVATIONS, JaxFunction
+from partition.dsl.behaviour import behaviour, difference, trials
 from partition.dsl.building import WINDOW_SIZES, AmbiguousWindowError, Replay
 from partition.dsl.calls import Input, kind
 from partition.dsl.models import Model, with_outputs
@@ -26,6 +27,14 @@ _LAYERS = {kind(layer): layer for layer in vars(layers).values() if isinstance(l
 
 
 def describe(model: Model) -> dict[str, Any]:
+    description = _structure(model)
+    for node, entry in zip(model.dataflow.layers, description["layers"], strict=True):
+        for argument, trial in trials(node).items():
+            entry["arguments"][argument]["behaviour"] = behaviour(trial)
+    return description
+
+
+def _structure(model: Model) -> dict[str, Any]:
     flow = model.dataflow
     description = {
         "inputs": [
@@ -178,11 +187,27 @@ def _as_cut(model: Model, outputs: str | dict[str, str]) -> Model:
 def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
     if not isinstance(model, Model):
         raise UsageError(f"model is {model!r}; give the pt.Model that {place} was saved from")
-    for was, now in zip_longest(_facts(saved), _facts(describe(model)), fillvalue="nothing more"):
+    given, functions = _structure(model), []
+    for node, old, new in zip(
+        model.dataflow.layers, saved["layers"], given["layers"], strict=False
+    ):
+        for argument, trial in trials(node).items():
+            if isinstance(was := old["arguments"].get(argument), dict) and was.get("behaviour"):
+                new["arguments"][argument] = was  # so its name does not matter
+                functions.append((node.name, argument, was, trial))
+
+    def refuse(what: str) -> NoReturn:
+        raise UsageError(
+            f"{place} was saved for another model: {what}; pass the model that was saved"
+        )
+
+    for was, now in zip_longest(_facts(saved), _facts(given), fillvalue="nothing more"):
         if was != now:
-            raise UsageError(
-                f"{place} was saved for another model: it has {was} where the given model has "
-                f"{now}; pass the model that was saved"
+            refuse(f"it has {was} where the given model has {now}")
+    for name, argument, was, trial in functions:
+        if how := difference(trial, was["behaviour"]):
+            refuse(
+                f"the {argument} of layer {name!r} is not the saved {was['function']!r}, as {how}"
             )
 
 
@@ -215,6 +240,6 @@ def _brief(value: Any) -> Any:
         return value
     if "edges" in value:
         return f"{_brief(value['edges'])} with {_brief(value['values'])}"
-    if "jax" in value:  # some files have only its name
+    if "function" in value:  # some files have only its name
         return {"function": value["function"]}
     return value.get("matrix", value.get("array", value))

@@ -25,7 +25,7 @@ from partition.formats import Format, parse_json, reading
 
 LazyArrays = dict[str, Callable[[], np.ndarray]]  # each call makes a copy, which nothing changes
 
-_FORMAT = Format("checkpoint", 2)  # it gives a matrix once for all its layers
+_FORMAT = Format("checkpoint", 3)  # its model is as in a plan of that version
 _RECORD = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)")
 _KEPT = 2

@@ -3,7 +3,8 @@
 The weights do not depend on a plan. For a model with graphs, the file also has the owners of the
 sites, so that loading it on as many devices cuts nothing. Layers are written and read in turn.
 
-Version 2 gives a matrix once for all its layers. It reads version 1 as it is.
+Version 2 gives a matrix once for all its layers. Version 3 added frozen layers and the behaviour of
+a user's functions. Older versions are read as they are.
 """
 
 import json
@@ -25,7 +26,7 @@ from partition.ir.parts import Parts
 from partition.planning.encoding import check_owners
 from partition.planning.plans import Plan
 
-_FORMAT = Format("network", 2)
+_FORMAT = Format("network", 3)
 _HEADER = "header.json"
 _OWNERS = "cut.owners"  # which is no weight's name
 _WHAT = "a saved network or a run folder"

@@ -1,7 +1,8 @@
 """A plan: one JSON file, with the model, the settings, and each layer's split and owners.
 
 Version 2 added the splits "batch" and "connections", and "scatter", and gives equal owners and
-equal matrices once. It reads version 1 as it is.
+equal matrices once. Version 3 added frozen layers and the behaviour of a user's functions. Older
+versions are read as they are.
 """
 
 import json
@@ -20,7 +21,7 @@ from partition.planning.encoding import decode, encode
 from partition.planning.plans import Plan
 from partition.planning.settings import Settings
 
-_FORMAT = Format("plan", 2)
+_FORMAT = Format("plan", 3)
 
 
 def write_plan(path: Path, plan: Plan) -> None:
