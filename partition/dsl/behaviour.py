@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -61,7 +60,7 @@ def behaviour(trial: Trial) -> list[list[float]] | None:
     """Two numbers for each case: a weighted sum of the finite results, and a code of the others.
     None if the function fails, which is reported when it is run."""
     results = _results(trial, np.float32)
-    return results and [[float(f"{_weighted(y):.8g}"), _code(y)] for y in results]
+    return [[float(f"{_weighted(y):.8g}"), _code(y)] for y in results] if results else None
 
 
 def difference(trial: Trial, saved: Sequence[Sequence[float]]) -> str | None:
@@ -87,7 +86,7 @@ def difference(trial: Trial, saved: Sequence[Sequence[float]]) -> str | None:
 
 
 def _results(trial: Trial, dtype: Any) -> list[np.ndarray] | None:
-    def run(device: Any) -> Iterator[np.ndarray]:
+    def run() -> Iterator[np.ndarray]:
         import jax
 
         def draw(scale: float, signs: Any, *shape: int) -> Any:
@@ -96,9 +95,9 @@ def _results(trial: Trial, dtype: Any) -> list[np.ndarray] | None:
 
         random = np.random.RandomState(0)  # whose numbers NumPy never changes
         with (
-            jax.default_device(device),
+            jax.default_device(_device()),
             jax.default_matmul_precision("highest"),
-            jax.enable_x64(dtype == np.float64 or jax.config.jax_enable_x64),
+            jax.enable_x64(dtype == np.float64 or jax.config.values["jax_enable_x64"]),
             jax.debug_nans(False),
             jax.debug_infs(False),
         ):
@@ -107,10 +106,8 @@ def _results(trial: Trial, dtype: Any) -> list[np.ndarray] | None:
 
     # A new thread is outside any trace or mesh that the caller is in.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as pool:
-        for device in _device(), None:  # a function that holds JAX's arrays needs their device
-            with suppress(Exception):
-                return pool.submit(list, run(device)).result()
-    return None
+        done = pool.submit(lambda: [*run()])
+        return None if done.exception() else done.result()
 
 
 @cache
@@ -118,7 +115,8 @@ def _device() -> Any:
     """Not one of JAX's own: once those have started, the CPU can no longer be divided."""
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def _finite(y: np.ndarray) -> np.ndarray:

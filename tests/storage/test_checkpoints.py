@@ -69,8 +69,8 @@ def test_damage_to_any_file_is_found(tmp_path, damage):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
     write(tmp_path, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "_FORMAT", checkpoints.Format("checkpoint", 3))
+        patch.setattr(checkpoints, "_FORMAT", checkpoints.Format("checkpoint", 4))
         write(tmp_path, 2)
-    with pytest.raises(ValueError, match="format version 3"):
+    with pytest.raises(ValueError, match="format version 4"):
         Checkpoints(tmp_path).newest()
-    assert json.loads((tmp_path / "step-2-epoch-0/checkpoint.json").read_text())["version"] == 3
+    assert json.loads((tmp_path / "step-2-epoch-0/checkpoint.json").read_text())["version"] == 4

@@ -48,7 +48,7 @@ def reopened(path, first, second):
 DIFFERENT = {
     "body": (activated, lambda v: v, lambda v: 2 * v),
     "closure": (activated, times(1.0), times(1.01)),
-    "array": (activated, times(jnp.ones(1)), times(jnp.full(1, 2.0))),
+    "array": (activated, times(jnp.ones(())), times(jnp.full((), 2.0))),
     "tiny results": (activated, times(1e-12), times(2e-12)),
     "negative": (activated, lambda v: v, lambda v: abs(v)),
     "large": (activated, lambda v: v, lambda v: jnp.minimum(v, 1000)),
