@@ -12,9 +12,16 @@ from partition.cli.imports import import_jax
 from partition.cli.options import (
     AsJson,
     BatchSize,
+    Columns,
+    DropUnlisted,
     Dtype,
+    GraphFile,
     KernelName,
+    MatrixRows,
     OwnModel,
+    Settings,
+    Sites,
+    Undirected,
     given_or,
 )
 from partition.errors import UsageError, whole_number
@@ -40,14 +47,22 @@ def bench(
     epochs: Annotated[int | None, Option(help="The most passes over the data.")] = None,
     as_json: AsJson = False,
     kernel: KernelName = "auto",
+    graph: GraphFile = None,
+    columns: Columns = None,
+    rows: MatrixRows = None,
+    sites: Sites = None,
+    drop_unlisted: DropUnlisted = False,
+    undirected: Undirected = False,
+    settings: Settings = None,
     own: OwnModel = None,
 ) -> None:
     """Time training on this machine, beside its limit.
 
-    A zoo model is sized to the machine, and a saved plan's model is planned anew.
+    Without --graph or --set, a zoo model is sized to the machine. A saved plan is planned anew.
     """
     import_jax()
     from partition.benchmark import Wishes, all_devices, bench
+    from partition.cli.building import Building
     from partition.cli.models import find_model, own_model, zoo_names
     from partition.cli.strategies import optimizer_and_epochs
     from partition.report import bench_view, show
@@ -60,7 +75,10 @@ def bench(
         raise UsageError("--accuracy and --epochs are for training on data; give --data too")
     most = all_devices(None if devices is None else whole_number("--devices", devices))
     name = model or ("deepface" if data is None else _model_for(data))
-    found, usual = find_model(name, own_model(own))
+    building = Building(
+        graph, columns, sites, undirected, settings, data, None, rows, drop_unlisted
+    )
+    found, usual = find_model(name, own_model(own), building)
     if isinstance(found, pt.Plan):
         usual = {"batch_size": found.batch_size, "dtype": found.dtype}
         found = found.model
@@ -70,7 +88,7 @@ def bench(
     batch = given_or(batch_size, usual.get("batch_size", 128))
     dtype = given_or(dtype, usual.get("dtype", "float32"))
     wishes = Wishes(most, batch, dtype, seconds, data, accuracy, training, kernel)
-    sized = name in zoo_names() and data is None
+    sized = name in zoo_names() and data is None and not building.flag
     scores = bench(name, None if sized else found, wishes, lambda x: print(x, file=sys.stderr))
     if as_json:
         print(json.dumps(scores, indent=2))

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,14 @@ from partition.dsl import Model
 from partition.errors import UsageError, check_name
 from partition.formats import local_path, reading
 
+_FLAGS = {  # for the arguments that read_graph's messages name
+    "source=, target= and value=": "--columns SOURCE,TARGET,VALUE",
+    "source=0, target=1": "--columns 0,1",
+    r"""rows=["'](\w+)["']""": r"--rows \1",
+    "leave out rows": "leave out --rows",
+    "drop_unlisted=True": "--drop-unlisted",
+}
+
 
 class Building(NamedTuple):
     """The flags."""
@@ -27,12 +36,17 @@ class Building(NamedTuple):
     settings: list[str] | None
     data: Any = None  # whose shapes give the sizes that are not set
     ignore_label: float | None = None
+    rows: str | None = None
+    drop_unlisted: bool = False
 
     @property
     def flag(self) -> str | None:
         """One that was given, if any was."""
-        flags = "--graph", "--columns", "--sites", "--undirected", "--set"
-        return next((flag for flag, given in zip(flags, self, strict=False) if given), None)
+        flags: dict[str, Any]
+        flags = {"--graph": self.graph, "--columns": self.columns, "--sites": self.sites}
+        flags |= {"--undirected": self.undirected, "--rows": self.rows}
+        flags |= {"--drop-unlisted": self.drop_unlisted, "--set": self.settings}
+        return next((flag for flag, given in flags.items() if given), None)
 
 
 def build(name: str, module: ModuleType, given: Building) -> Model:
@@ -80,13 +94,18 @@ def _graph(name: str, given: Building) -> tuple[Any, list[Any]]:
     if given.columns and len(texts) not in (2, 3):
         raise UsageError(f"--columns is {given.columns!r}; give two or three, as in pre,post,count")
     chosen = (int(text) if text.isdecimal() else text for text in texts)
-    columns: dict[str, Any] = dict(zip(("source", "target", "value"), chosen, strict=False))
+    options: dict[str, Any] = dict(zip(("source", "target", "value"), chosen, strict=False))
+    if given.rows is not None:
+        check_name("--rows", given.rows, ["sources", "targets"])
+    if given.drop_unlisted and not given.sites:
+        raise UsageError("--drop-unlisted needs the list of the sites to keep; add --sites FILE")
+    options |= {"rows": given.rows, "drop_unlisted": given.drop_unlisted}
     if given.sites:
         with reading(given.sites, "a list of names in UTF-8"):
             lines = local_path(given.sites).read_text("utf-8-sig").splitlines()
         names: list[Any] = [line.strip() for line in lines if line.strip()]
     else:
-        _, sources, targets = _read(path, **columns)
+        _, sources, targets = _read(path, **options)
         found = {*sources, *targets}
         names = sorted(found if len({*map(type, found)}) == 1 else {*map(str, found)})
         if isinstance(names[0], str):
@@ -95,7 +114,7 @@ def _graph(name: str, given: Building) -> tuple[Any, list[Any]]:
                 f"the data's sites are taken to be {order}; --sites gives another order",
                 file=sys.stderr,
             )
-    matrix = _read(path, **columns, sources=names, targets=names)[0]
+    matrix = _read(path, **options, sources=names, targets=names)[0]
     if name == "connectome" and (matrix.data == 1).all():
         note = "--columns SOURCE,TARGET,VALUE reads signed counts"
         print(f"every edge of {path} counts as one excitatory synapse; {note}", file=sys.stderr)
@@ -111,8 +130,10 @@ def _read(path: Path, **options: Any) -> tuple[Any, list[Any], list[Any]]:
     try:
         return read_graph(path, **options)
     except UsageError as error:
-        text = str(error).replace("source=, target= and value=", "--columns SOURCE,TARGET,VALUE")
-        raise UsageError(text.replace("source=0, target=1", "--columns 0,1")) from None
+        text = str(error)
+        for argument, flag in _FLAGS.items():
+            text = re.sub(argument, flag, text)
+        raise UsageError(text) from None
 
 
 def _sizes(given: Building, known: list[str], sites: int) -> dict[str, int]:

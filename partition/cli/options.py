@@ -76,6 +76,13 @@ Sites = Annotated[
 Undirected = Annotated[
     bool, Option("--undirected", help="--graph: each edge also goes the other way.")
 ]
+MatrixRows = Annotated[
+    str | None,
+    Option(metavar="sources|targets", help="--graph: what an adjacency matrix's rows are."),
+]
+DropUnlisted = Annotated[
+    bool, Option("--drop-unlisted", help="--graph: leave out edges of sites not in --sites.")
+]
 Settings = Annotated[
     list[str] | None,
     Option(
