@@ -52,6 +52,7 @@ def _structure(model: Model) -> dict[str, Any]:
         "outputs": flow.outputs,
     }
     description |= {"site_names": model._site_names} if model._site_names else {}
+    description |= {"frozen": model.frozen} if model.frozen else {}
     return json.loads(json.dumps(description, default=partial(_describe_argument, set())))
 
 
@@ -136,6 +137,8 @@ def restore(
     else:
         model = _as_cut(model, description["outputs"]) if trained else model
         _check_same(description, model, place)
+    if frozen := description.get("frozen"):
+        model = model.with_frozen([*model.frozen, *frozen])
     names = description.get("site_names", {})
     return model.with_site_names(names | model._site_names) if names else model
 

@@ -1,7 +1,7 @@
 """A model: calls of layers on inputs, named and checked when the `Model` is built."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Model:
         self._named = {x.layer.name for x in nodes if isinstance(x, Call)}  # not by default
         self._values = {nodes[x].name: x for x in nodes if isinstance(x, Call) and not x.inputs}
         self._site_names: SiteNames = {}
+        self._frozen: tuple[str, ...] = ()
 
     @property
     def num_parameters(self) -> int:
@@ -87,6 +88,25 @@ class Model:
         named._site_names = self._site_names | checked_site_names(self.dataflow.nodes, names)
         return named
 
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The layers whose weights `train` leaves alone, unless it is given `trainable`."""
+        return self._frozen
+
+    def with_frozen(self, names: Collection[str]) -> "Model":
+        """The same model, with those layers frozen and no others. They are saved.
+
+        >>> from partition import Dense
+        >>> sequential(2, Dense(3, name="a"), Dense(1)).with_frozen(["a"]).frozen
+        ('a',)
+        """
+        names = [names] if isinstance(names, str) else names
+        for name in names:
+            check_name("with_frozen", name, self.layer_names)
+        model = copy.copy(self)
+        model._frozen = tuple(x.name for x in self.dataflow.layers if x.weights and x.name in names)
+        return model
+
     def with_head(self, after: str, *layers: Layer) -> "Model":
         """A new model: this one as far as the layer `after`, and then a chain of `layers`.
 
@@ -96,7 +116,7 @@ class Model:
         """
         check_name("with_head", after, self.layer_names)
         inputs, ends = _replayed(self, [after])
-        return _named_like(self, Model(inputs, _chained("with_head", ends[after], layers)))
+        return _like(self, Model(inputs, _chained("with_head", ends[after], layers)), ends)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self.dataflow.key == other.dataflow.key
@@ -153,14 +173,16 @@ def with_outputs(model: Model, outputs: str | Sequence[str]) -> Model:
     for name in names or [outputs]:
         check_name("outputs", name, model.layer_names)
     inputs, ends = _replayed(model, names)
-    return _named_like(model, Model(inputs, ends[outputs] if isinstance(outputs, str) else ends))
+    return _like(model, Model(inputs, ends[outputs] if isinstance(outputs, str) else ends), ends)
 
 
-def _named_like(old: Model, new: Model) -> Model:
+def _like(old: Model, new: Model, ends: dict[str, Symbol]) -> Model:
+    """With the site names and the frozen layers of the model that it has as far as `ends`."""
     before, now = old.dataflow.nodes, new.dataflow.nodes
     kept = (key for key in old._site_names if key in now and now[key].grid == before[key].grid)
     new._site_names = {key: old._site_names[key] for key in kept}
-    return new
+    taken = {x.layer.name for x in in_order([*ends.values()]) if isinstance(x, Call)}
+    return new.with_frozen([name for name in old.frozen if name in taken])
 
 
 def with_dense_inputs(model: Model) -> Model:

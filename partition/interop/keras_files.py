@@ -1,18 +1,20 @@
 """Reads Keras's files, with h5py alone."""
 
 import json
+import re
 import zipfile
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from partition.dsl import Conv, Model
+from partition.dsl import Conv, ConvTranspose, Model
 from partition.dsl.inputs import Weights, check_weights
 from partition.errors import UsageError, check_name
 from partition.formats import PathLike, local_path, open_hdf5, parse_json, reading
-from partition.interop.keras_graphs import described_layers
-from partition.interop.keras_models import Translation, as_in_keras, in_layer
+from partition.interop.keras_checks import as_in_keras, check_activation, check_defaults
+from partition.interop.keras_graphs import KerasLayer, described_layers
+from partition.interop.keras_models import Translation, in_layer
 from partition.interop.keras_stores import by_name, by_position
 from partition.interop.keras_weights import convert
 from partition.ir.connectivity import Window
@@ -25,8 +27,9 @@ def from_keras(path: PathLike, *, model: Model | None = None) -> tuple[Model, We
     """The model in a Keras `.keras` or `.h5` file, and its weights. Layers keep their names.
 
     The model has its features last, whatever Keras's `data_format` was, and a final softmax is left
-    out. For a file from `save_weights`, or with layers that cannot be imported, write the `model`
-    yourself: each of its layers gets the weights of Keras's layer of the same name.
+    out. Layers with `trainable=False` are in `model.frozen`. For a file from `save_weights`, or
+    with layers that cannot be imported, write the `model` yourself: each of its layers gets the
+    weights of Keras's layer of the same name.
     """
     import h5py
 
@@ -68,11 +71,19 @@ def _read(stored: Any, description: Any, model: Model | None) -> tuple[Model, We
     if stored.attrs.get("backend") in ("theano", b"theano"):
         _check_theano(model)
     layers, weights = described_layers(description), {}
-    for node in (node for node in model.dataflow.layers if node.weights):
-        if layers:
+    if not given:
+        _check_resizing(layers, stored.attrs.get("keras_version", "3"))
+    for node in model.dataflow.layers:
+        if layers and node.weights:
             check_name("the file's layers", node.name, layers)
         with in_layer(node.name):
-            if given and layers:
+            if given:
+                check_activation(layers, node)
+            if not node.weights:
+                continue
+            if not layers:
+                check_defaults(node)
+            elif given:
                 node = as_in_keras(layers, node, model.dataflow.sources(node)[0])
             arrays = (
                 by_name(stored, layers, node) if named else by_position(stored, layers, model, node)
@@ -81,14 +92,25 @@ def _read(stored: Any, description: Any, model: Model | None) -> tuple[Model, We
     check_weights("its weights", model.dataflow, weights)
     for name, order in rows.items():
         weights[name]["kernel"] = weights[name]["kernel"][order]
-    return model, weights
+    frozen = [x for x in weights if layers and layers[x].config.get("trainable") is False]
+    return (model.with_frozen([*model.frozen, *frozen]) if frozen else model), weights
+
+
+def _check_resizing(layers: dict[str, KerasLayer], version: str | bytes) -> None:
+    version = version.decode() if isinstance(version, bytes) else version
+    for name, layer in layers.items():
+        if layer.config.get("interpolation") == "bilinear" and re.match(r"2\.[0-3]\.", version):
+            raise UsageError(
+                f"it was saved by Keras {version}, whose bilinear resizing in layer {name!r} "
+                "depends on its back end; if it ran on TensorFlow 2, load and save it in tf-keras"
+            )
 
 
 def _check_theano(model: Model) -> None:
     for node in model.dataflow.layers:
         if isinstance(window := node.connectivity, Window) and window.size > 1:
             pads = not node.weights and any(any(axis.pads) for axis in window.axes)
-            if pads or isinstance(node.layer, Conv):
+            if pads or isinstance(node.layer, Conv | ConvTranspose):
                 raise UsageError(
                     f"it was saved on Theano, which flips a convolution's kernel and pads a pool "
                     f"in its own way, so layer {node.name!r} would differ; load and save it in "

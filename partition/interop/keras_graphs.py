@@ -38,6 +38,10 @@ def _is_model(entry: Config) -> bool:
     return entry["class_name"] == "Sequential" or "input_layers" in entry["config"]
 
 
+def _is_frozen(model: Config) -> bool:
+    return isinstance(config := model["config"], dict) and config.get("trainable") is False
+
+
 def _entries(model: Config) -> list[Config]:
     return config if isinstance(config := model["config"], list) else config["layers"]
 
@@ -62,6 +66,8 @@ def _expand(
         if name in results:
             continue
         sources = [*map(named, reads)]
+        if _is_frozen(description) and isinstance(entry["config"], dict):
+            entry = entry | {"config": entry["config"] | {"trainable": False}}
         if _is_model(entry):
             results[name] = _expand(entry, own, sources, layers)[1]
         else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def translate(kind: str, config: Config, shape: Shape, feature_axis: int) -> Lay
             f"a {kind} cannot be imported; remove it in Keras, or write the model with partition's "
             f"layers and pass it as model=. These can be: {', '.join(_TRANSLATIONS)}"
         )
-    if kind in ("BatchNormalization", "Concatenate"):
+    if kind in ("BatchNormalization", "GroupNormalization", "Concatenate"):
         axes = config["axis"] if isinstance(config["axis"], list) else [config["axis"]]
         if [axis % (len(shape) + 1) for axis in axes] != [feature_axis]:
             raise _unsupported("axis", config)
@@ -78,6 +79,13 @@ def _activation(config: Config) -> Any:
     return _ACTIVATIONS[name]
 
 
+def activation_of(kind: str, config: Config) -> Any:
+    """None if a layer has none, or one that cannot be imported."""
+    with suppress(UsageError, KeyError):
+        return _rectifier(config) if kind in ("ReLU", "LeakyReLU") else _activation(config)
+    return None
+
+
 def _common(config: Config) -> Config:
     return {"use_bias": config["use_bias"], "activation": _activation(config)}
 
@@ -108,6 +116,29 @@ def _conv(config: Config, _: Shape) -> Layer:
     )
 
 
+def _conv_transpose(config: Config, _: Shape) -> Layer:
+    _only(config, groups=1)
+    sizes, padding, extra = config["kernel_size"], config["padding"], config.get("output_padding")
+    if set(config.get("dilation_rate", [1])) != {1}:
+        raise _unsupported("dilation_rate", config)
+    if extra is not None:  # as padding of the widened input
+        totals = [
+            (k + k % 2 if padding == "same" else 2 * k) - 2 + more
+            for k, more in zip(sizes, np.broadcast_to(extra, len(sizes)).tolist(), strict=True)
+        ]
+        lows = [min((total + 1) // 2, k - 1) for k, total in zip(sizes, totals, strict=True)]
+        padding = [(low, total - low) for low, total in zip(lows, totals, strict=True)]
+    return layers.ConvTranspose(
+        config["filters"], sizes, strides=config["strides"], padding=padding, **_common(config)
+    )
+
+
+def _upsample(config: Config, _: Shape) -> Layer:
+    if (method := config.get("interpolation", "nearest")) not in ("nearest", "bilinear"):
+        raise _unsupported("interpolation", config)
+    return layers.Upsample(config["size"], method=method.removeprefix("bi"))
+
+
 def _dense(config: Config, shape: Shape) -> Layer:
     if len(shape) > 1:  # Keras's then mixes each site's features alone
         return layers.Conv(config["units"], 1, **_common(config))
@@ -127,10 +158,6 @@ def _average_pool(config: Config, shape: Shape) -> Layer:
     return pool
 
 
-def _global_pool(pool: Callable[..., Layer]) -> Callable[[Config, Shape], Layer]:
-    return lambda _, shape: pool(shape[:-1])
-
-
 def zero_padding(config: Config, shape: Shape) -> list[tuple[int, int]]:
     pads = np.broadcast_to(config["padding"], (len(shape) - 1, 2))
     return [(low, high) for low, high in pads.tolist()]
@@ -146,12 +173,12 @@ def _reshape(config: Config, shape: Shape) -> Layer:
     return layers.Reshape([rest if size == -1 else size for size in wanted])
 
 
-def _relu(config: Config, _: Shape) -> Layer:
+def _rectifier(config: Config) -> Any:
     slope = config.get("alpha", config.get("negative_slope"))
     if config.get("max_value") == 6 and not (slope or config.get("threshold")):
-        return layers.Activation("relu6")
+        return "relu6"
     _only(config, threshold=0, max_value=None)
-    return layers.Activation(_leaky(slope) if slope else "relu")
+    return _leaky(slope) if slope else "relu"
 
 
 def _dropout(config: Config, _: Shape) -> Layer:
@@ -164,23 +191,32 @@ def _batch_norm(config: Config, _: Shape) -> Layer:
     return layers.BatchNorm(momentum=config["momentum"], epsilon=config["epsilon"])
 
 
+def group_norm(config: Config, shape: Shape) -> layers.GroupNorm:
+    groups = shape[-1] if config["groups"] == -1 else config["groups"]
+    return layers.GroupNorm(groups, epsilon=config["epsilon"])
+
+
 _TRANSLATIONS: dict[str, Callable[[Config, Shape], Layer]] = {
     **{f"LocallyConnected{rank}D": _local for rank in (1, 2)},
     **{f"Conv{rank}D": _conv for rank in (1, 2, 3)},
+    **{f"Conv{rank}DTranspose": _conv_transpose for rank in (1, 2, 3)},
+    **{f"UpSampling{rank}D": _upsample for rank in (1, 2, 3)},
     "Dense": _dense,
     **{f"MaxPooling{rank}D": _max_pool for rank in (1, 2, 3)},
     **{f"AveragePooling{rank}D": _average_pool for rank in (1, 2, 3)},
-    **{f"GlobalMaxPooling{rank}D": _global_pool(layers.MaxPool) for rank in (1, 2, 3)},
-    **{f"GlobalAveragePooling{rank}D": _global_pool(layers.AvgPool) for rank in (1, 2, 3)},
+    **{f"GlobalMaxPooling{rank}D": lambda *_: layers.GlobalPool("max") for rank in (1, 2, 3)},
+    **{f"GlobalAveragePooling{rank}D": lambda *_: layers.GlobalPool() for rank in (1, 2, 3)},
     **{f"ZeroPadding{rank}D": _zero_padding for rank in (1, 2, 3)},
     "Reshape": _reshape,
     "Activation": lambda config, _: layers.Activation(_activation(config) or "identity"),
-    "ReLU": _relu,
-    "LeakyReLU": _relu,
+    "ReLU": lambda config, _: layers.Activation(_rectifier(config)),
+    "LeakyReLU": lambda config, _: layers.Activation(_rectifier(config)),
     "Dropout": _dropout,
     "BatchNormalization": _batch_norm,
+    "GroupNormalization": group_norm,
     "Rescaling": lambda config, _: layers.Rescale(config["scale"], config["offset"]),
     "Flatten": lambda *_: layers.Flatten(),
     "Add": lambda *_: layers.Add(),
+    "Multiply": lambda *_: layers.Multiply(),
     "Concatenate": lambda *_: layers.Concat(),
 }

@@ -1,7 +1,7 @@
 """A Keras model's saved description, as one of our models."""
 
-import copy
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl import Activation, Dense, Dropout, Flatten, Input, Model, Rescale
+from partition.dsl import (
+    Activation,
+    Dense,
+    Dropout,
+    Flatten,
+    Input,
+    Model,
+    Rescale,
+    Reshape,
+    Upsample,
+)
 from partition.dsl.calls import Layer, Symbol, expansion
 from partition.errors import UsageError
 from partition.interop.keras_graphs import KerasLayer, flattened
-from partition.interop.keras_layers import Config, translate, zero_padding
-from partition.ir.connectivity import Window
-from partition.ir.dataflow import LayerNode
+from partition.interop.keras_layers import Config, translate
 from partition.ir.nodes import Node
 
 
@@ -79,10 +87,15 @@ class Translation:
                 name,
             )
         layer = translate(kind, config, shape, 1 if moved else len(shape))
-        if kind.startswith("Global") and not config.get("keepdims"):
-            self._add(f"{name}/pool", layer, sources)
-            return self._add(name, Flatten(), [f"{name}/pool"])
-        self._add(name, layer, sources)
+        if kind.startswith("Global"):
+            vector = self._add(f"{name}/vector", layer, sources)
+            layer, sources = Reshape((*[1] * len(shape[:-1]), shape[-1])), [vector]
+            if not config.get("keepdims"):
+                layer, sources = Flatten(), [self._add(f"{name}/pool", layer, sources)]
+            self._add(name, layer, sources)
+            return
+        merges = kind in ("Add", "Multiply")
+        self._add(name, layer, self._broadcast(name, kind, sources) if merges else sources)
         if kind == "Reshape" and self.channels_first and len(self._nodes[name].shape) > 1:
             raise UsageError("it makes a channels-first grid; use channels_last in Keras")
 
@@ -99,51 +112,29 @@ class Translation:
                 sources[0]
             ]
 
-    def _add(self, name: str, layer: Layer, sources: list[str]) -> None:
+    def _broadcast(self, name: str, kind: str, sources: list[str]) -> list[str]:
+        """Keras repeats a value of one site for all sites, as we do a vector."""
+        shapes, found = [self._nodes[x].shape for x in sources], []
+        grid = max((shape[:-1] for shape in shapes), key=lambda grid: (len(grid), math.prod(grid)))
+        for i, (x, (*own, features)) in enumerate(zip(sources, shapes, strict=True)):
+            if self.channels_first and len(own) < len(grid):
+                raise UsageError(
+                    f"it repeats {x!r} along the features of a channels-first grid; use "
+                    "channels_last in Keras"
+                )
+            if tuple(own) != grid and math.prod(own) == 1:
+                if kind == "Multiply" and grid == (features,):  # we would take it as a line too
+                    x = self._add(f"{name}/site_{i}", Reshape((1, features)), [x])
+                    x = self._add(f"{name}/line_{i}", Upsample(grid), [x])
+                elif own:
+                    x = self._add(f"{name}/vector_{i}", Flatten(), [x])
+            found.append(x)
+        return found
+
+    def _add(self, name: str, layer: Layer, sources: list[str]) -> str:
         self._values[name] = replace(layer, name=name)(*(self._values[x] for x in sources))
         self._nodes[name] = Node(name, expansion(layer, *(self._nodes[x] for x in sources)).shape)
-
-
-def as_in_keras(layers: dict[str, KerasLayer], node: LayerNode, source: Node) -> LayerNode:
-    """A user's layer, with the window that its stored weights are for: one on a padded input, if
-    it stands for a `ZeroPadding` too. It is refused if it would compute something else."""
-    kind, config, sources, _ = layers[node.name]
-    epsilon = getattr(node.layer, "epsilon", None)
-    if epsilon is not None and not np.isclose(epsilon, config["epsilon"], atol=0):
-        raise UsageError(f"its epsilon is {epsilon}; give it Keras's, {config['epsilon']}")
-    if (own := getattr(node.layer, "activation", None)) in ("gelu", "leaky_relu"):
-        logging.getLogger("partition").warning(
-            "Layer %r has JAX's %s, whose defaults are not Keras's. For those, give "
-            "jax.nn.gelu approximate=False, or jax.nn.leaky_relu negative_slope=0.2.",
-            *(node.name, own),
-        )
-    if not (kind.startswith(("Conv", "Locally")) and isinstance(node.connectivity, Window)):
-        return node
-    before, pads = layers.get(sources[0]), [(0, 0)] * len(source.grid)
-    padded = isinstance(source, LayerNode) and getattr(source.layer, "window_shape", None) == 1
-    if before and before.kind.startswith("ZeroPadding") and not padded:
-        pads = zero_padding(before.config, source.shape)
-    shape = (*(n + sum(pad) for n, pad in zip(source.grid, pads, strict=True)), source.features)
-    layer = translate(kind, config | {"activation": "linear"}, shape, 0)
-    window = expansion(layer, Node("", shape)).connectivity
-    assert isinstance(window, Window)
-    axes = (
-        replace(axis, inputs=n, padding=(axis.pads[0] + low, axis.pads[1] + high))
-        for axis, n, (low, high) in zip(window.axes, source.grid, pads, strict=True)
-    )
-    if (theirs := _reading(Window(tuple(axes)))) != _reading(node.connectivity):
-        raise UsageError(f"its window differs from Keras's; give it {theirs}")
-    stored = copy.copy(node)
-    stored.connectivity = window
-    return stored
-
-
-def _reading(window: Window) -> str:
-    size, strides, dilation, pads, wraps = zip(
-        *((a.size, a.stride, a.dilation, a.pads, a.wraps) for a in window.axes), strict=True
-    )
-    padding = "CIRCULAR" if any(wraps) else pads
-    return f"kernel_size={size}, strides={strides}, kernel_dilation={dilation}, padding={padding}"
+        return name
 
 
 def _is_channels_first(layers: list[KerasLayer]) -> bool:

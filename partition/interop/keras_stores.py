@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from partition.dsl import BatchNorm, Conv, Dense, LayerNorm, Local, Model
+from partition.dsl import BatchNorm, Conv, ConvTranspose, Dense, GroupNorm, LayerNorm, Local, Model
 from partition.errors import UsageError, check_name
 from partition.interop.keras_graphs import KerasLayer
 from partition.ir.dataflow import LayerNode
@@ -17,7 +17,9 @@ _NO_LAYERS = re.compile(r"vars|optimizer|_?(compiled?_)?(metrics\w*|loss(_tracke
 _GROUPS = {
     BatchNorm: "batch_normalization",
     Conv: r"conv\dd",
+    ConvTranspose: r"conv\dd_transpose",
     Dense: "dense",
+    GroupNorm: "group_normalization",
     LayerNorm: "layer_normalization",
     Local: r"locally_connected\dd",
 }
@@ -54,12 +56,12 @@ def _listed(group: Any, attribute: str) -> list[str]:
 
 def by_position(root: Any, layers: Layers, model: Model, node: LayerNode) -> Arrays:
     """In `.keras` and `.weights.h5` files, layers go by class and number, and arrays by number."""
-    names = [*node.weights]
+    names = sorted(node.weights, key=node.running.__contains__)  # Keras has statistics last
     if layers:
         group, layer = root, layers[node.name]
         for _, word in layer.path:
             group = _members(group)[word]
-        if isinstance(node.layer, BatchNorm):
+        if isinstance(node.layer, BatchNorm | GroupNorm):
             wanted = {"scale": layer.config.get("scale"), "bias": layer.config.get("center")}
             names = [name for name in names if wanted.get(name) is not False]
     else:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from partition.dsl import Conv, LayerNorm, Local
+from partition.dsl import BatchNorm, Conv, ConvTranspose, GroupNorm, LayerNorm, Local
 from partition.errors import UsageError
 from partition.ir.connectivity import Window
 from partition.ir.dataflow import LayerNode
@@ -22,8 +22,8 @@ def convert(
             "Keras normalises only the axes that its scale has, and pt.LayerNorm all of them; give "
             "per_site=True if Keras's had all axes, and otherwise write it as a pt.Custom layer"
         )
-    if node.running:  # Keras leaves these out with scale=False or center=False
-        shape = node.weights["scale"]
+    if isinstance(node.layer, BatchNorm | GroupNorm):
+        shape = node.weights["scale"]  # Keras leaves these out with scale=False or center=False
         arrays = {"scale": np.ones(shape, np.float32), "bias": np.zeros(shape, np.float32)} | arrays
     if arrays.keys() != node.weights.keys():
         raise UsageError(
@@ -33,6 +33,8 @@ def convert(
         arrays["kernel"] = _local_kernel(node, arrays["kernel"], channels_first)
         if channels_first and "bias" in arrays:  # Keras reshapes it, and does not transpose it
             arrays["bias"] = np.moveaxis(arrays["bias"].reshape(-1, *node.grid), 0, -1)
+    elif isinstance(node.layer, ConvTranspose):  # Keras has the kernel of the opposite convolution
+        arrays["kernel"] = np.flip(arrays["kernel"], tuple(range(len(node.grid)))).swapaxes(-1, -2)
     elif isinstance(node.layer, Conv) and arrays["kernel"].ndim == 2:  # a Dense on a grid
         arrays["kernel"] = np.expand_dims(arrays["kernel"], tuple(range(len(node.grid))))
     return arrays

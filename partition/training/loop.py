@@ -214,12 +214,14 @@ def _choose_optimizer(optimizer: Any, strategy: Strategy) -> optax.GradientTrans
 
 
 def _frozen(model: Model, trainable: Any) -> tuple[str, ...]:
-    """The layers with weights that `trainable` leaves out."""
+    """The layers with weights that `trainable` leaves out, or else the model's frozen ones."""
     weighted = [node.name for node in model.dataflow.layers if node.weights]
     if not weighted:
         raise UsageError("the model has no weights to train; add a Local or a Dense layer")
     if trainable is None:
-        return ()
+        if len(model.frozen) == len(weighted):
+            raise UsageError(f"all layers are frozen; give some of {weighted} as trainable")
+        return model.frozen
     names = [trainable] if isinstance(trainable, str) else trainable
     if not isinstance(names, Collection) or isinstance(names, Mapping):
         raise UsageError(f"trainable is {trainable!r}; give a list of layers' names")

@@ -4,6 +4,7 @@
     TF_ENABLE_ONEDNN_OPTS=1 build/keras/bin/python scripts/checks/make_keras_files.py
 
 It needs nothing of partition. The weights are random, and so are the entries that Keras masks.
+It adds the models that have no results yet, and leaves the others' files alone.
 Without oneDNN, TensorFlow has no channels-first convolution on a CPU.
 """
 
@@ -114,18 +115,95 @@ def padded(library: Any) -> Any:
     return library.Sequential([*chain, layers.Flatten(), *dense])
 
 
+def unet(library: Any) -> Any:
+    """With both ways up, and a squeeze-and-excitation block."""
+    layers, x = library.layers, library.Input((8, 4, 2))
+    skip = layers.GroupNormalization(2, name="norm")(layers.Conv2D(4, 3, 1, "same", name="in")(x))
+    y = layers.Conv2D(3, 3, 2, "same", activation="gelu", name="down")(skip)
+    gate = layers.GlobalAveragePooling2D(name="squeeze")(y)
+    gate = layers.Dense(3, activation="sigmoid", name="excite")(gate)
+    y = layers.Multiply()([y, layers.Reshape((1, 1, 3))(gate)])
+    up = layers.Conv2DTranspose(3, (3, 2), 2, "same", activation="tanh", name="up")(y)
+    y = layers.Concatenate()([skip, up, layers.UpSampling2D(interpolation="bilinear")(y)])
+    return library.Model(x, layers.Conv2D(2, 1, name="out")(y))
+
+
+def growing(library: Any) -> Any:
+    """Each output is one case of a layer that makes a grid finer, or of a group norm."""
+    layers = library.layers
+    inputs = line, plane, volume = [*map(library.Input, [(4, 4), (3, 2, 2), (2, 3, 2, 2)])]
+    outputs = [
+        layers.Conv1DTranspose(2, size, stride, padding, output_padding=extra)(line)
+        for size, stride, extra in [(4, 3, None), (2, 3, None), (3, 2, 1), (4, 3, 1), (3, 2, 0)]
+        for padding in ("same", "valid")
+        if (size, padding) != (4, "valid")
+    ]
+    outputs += [
+        layers.Conv3DTranspose(2, (2, 3, 1), (2, 1, 2), use_bias=False)(volume),
+        layers.UpSampling1D(3)(line),
+        layers.UpSampling2D((2, 3))(plane),
+        layers.UpSampling2D((3, 4), interpolation="bilinear")(plane),
+        layers.UpSampling3D((1, 2, 3))(volume),
+        layers.GroupNormalization(-1, scale=False)(volume),
+        layers.GroupNormalization(2, epsilon=0.1, center=False)(layers.Flatten()(plane)),
+    ]
+    return library.Model(inputs, outputs)
+
+
+def repeated(library: Any) -> Any:
+    """Broadcasting. The line has as many sites as features, so the wrong axis would fit too."""
+    layers = library.layers
+    inputs = line, plane, vector = [*map(library.Input, [(3, 3), (3, 2, 3), (3,)])]
+    outputs = [
+        layers.Multiply()([line, vector]),
+        layers.Multiply()([layers.GlobalMaxPooling1D(keepdims=True)(line), line]),
+        layers.Add()([vector, line]),
+        layers.Multiply()([plane, vector, layers.Conv2D(1, 1)(plane)]),
+        layers.Add()([plane, layers.GlobalAveragePooling2D(keepdims=True)(plane)]),
+        layers.Multiply()([vector, layers.GlobalMaxPooling2D()(plane)]),
+    ]
+    return library.Model(inputs, outputs)
+
+
+def growing_first(library: Any) -> Any:
+    layers, first = library.layers, {"data_format": "channels_first"}
+    y = layers.Conv2DTranspose(4, (2, 3), (1, 2), **first)(x := library.Input((2, 3, 2)))
+    y = layers.UpSampling2D((2, 1), **first)(layers.GroupNormalization(2, axis=1)(y))
+    mean = layers.GlobalAveragePooling2D(keepdims=True, **first)(y)
+    return library.Model(x, layers.Multiply()([y, mean]))
+
+
+def tuned(library: Any) -> Any:
+    """A frozen nested model, a layer that trains, a frozen one, and a head."""
+    layers, x = library.layers, library.Input((3,))
+    base = [library.Input((3,)), layers.Dense(4, name="a"), layers.BatchNormalization(name="norm")]
+    base = library.Sequential(base, name="base")
+    base.trainable = False
+    y = layers.Dense(3, trainable=False, name="c")(layers.Dense(4, name="b")(base(x)))
+    return library.Model(x, layers.Dense(2, name="head")(y))
+
+
 def models() -> Iterator[tuple[str, Any]]:
     yield from [*locally_connected(), *others()]
     for make in (blocks, padded):
         yield make.__name__, make(keras)
         yield f"{make.__name__}_keras3", make(keras3)
+    for make in (unet, tuned):
+        yield make.__name__, make(keras)
+        yield f"{make.__name__}_keras3", make(keras3)
+    yield "growing", growing(keras)
+    yield "growing_first", growing_first(keras)
+    yield "repeated_keras3", repeated(keras3)
 
 
 def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
-    arrays: dict[str, Any] = {}
+    expected = FOLDER / "expected.npz"
+    arrays: dict[str, Any] = dict(np.load(expected)) if expected.exists() else {}
     for name, model in models():
+        if f"{name}.x0" in arrays:
+            continue
         for weight in model.weights:
             low = 0.5 if "variance" in weight.name else -0.5
             weight.assign(rng.uniform(low, low + 1, tuple(weight.shape)).astype(np.float32))
@@ -136,16 +214,17 @@ def main() -> None:
         model.save(FOLDER / f"{name}.h5")
         if name == "face":
             model.save_weights(FOLDER / "face_weights.h5")
-        if name.startswith(("blocks", "padded")):
+        if name.startswith(("blocks", "padded", "unet_", "tuned_")):
             model.save(FOLDER / f"{name}.keras")
-        if name.startswith("padded"):
+        if name.startswith(("padded", "unet_")):
             model.save_weights(FOLDER / f"{name}.weights.h5")
 
     ramp = layers.LocallyConnected1D(
         1, 3, 2, "same", use_bias=False, kernel_initializer="ones", implementation=3
     )
-    keras.Sequential([keras.Input((6, 1)), ramp]).save(FOLDER / "ramp.h5")
-    np.savez_compressed(FOLDER / "expected.npz", **arrays)
+    if not (FOLDER / "ramp.h5").exists():
+        keras.Sequential([keras.Input((6, 1)), ramp]).save(FOLDER / "ramp.h5")
+    np.savez_compressed(expected, **arrays)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ class Twin(nn.Module):
     def __call__(self, x):
         x = nn.tanh(nn.ConvLocal(4, self.size, name="a", **self.options)(x))
         x = nn.BatchNorm(use_running_average=True, name="norm")(x)
+        x = nn.GroupNorm(2, name="groups")(x)
+        x = nn.ConvTranspose(3, self.size, (2,) * len(self.size), name="up")(x)
         x = nn.Conv(2, self.size, name="b")(x)
         return nn.Dense(3, name="c")(x.reshape(len(x), -1))
 
@@ -33,6 +35,8 @@ def test_both_ways(shape, size, options):
         shape,
         pt.Local(4, size, activation="tanh", name="a", **options),
         pt.BatchNorm(name="norm"),
+        pt.GroupNorm(2, name="groups"),
+        pt.ConvTranspose(3, size, strides=2, name="up"),
         pt.Conv(2, size, name="b"),
         pt.Dense(3, name="c"),
     )

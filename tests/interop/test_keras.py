@@ -4,13 +4,14 @@ import json
 import shutil
 import zipfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import h5py
 import jax
 import numpy as np
 import pytest
-from cases import assert_close, network
+from cases import assert_close, network, tiered
 
 import partition as pt
 
@@ -18,6 +19,7 @@ FOLDER = Path(__file__).parent / "keras"
 with np.load(FOLDER / "expected.npz") as archive:
     ARRAYS = dict(archive)
 NAMES = sorted({key.partition(".")[0] for key in ARRAYS})
+SLOW = {"growing", "growing_first", "unet", "tuned", "tuned_keras3"}
 
 
 def arrays(name, kind):
@@ -58,7 +60,7 @@ def test_every_implementation_and_order_has_a_file():
     assert local <= set(NAMES)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", tiered(NAMES, {*NAMES} - SLOW))
 def test_an_import_gives_what_keras_did(name, caplog):
     y = predict(*pt.from_keras(FOLDER / f"{name}.h5"), arrays(name, "x"))
     assert ("gives logits" in caplog.text) == (name == "face")
@@ -109,12 +111,24 @@ def test_the_wrong_file_or_model(file, model, message):
         ("face", 2, {"data_format": "channels_first"}, "mix two orders"),
         ("face", 0, {"batch_input_shape": [None, None, 13, 3]}, "a fixed input shape"),
         ("conv_first", 2, {"axis": [3]}, r"axis=\[3\] cannot be imported"),
+        ("unet", "up", {"dilation_rate": [2, 1]}, r"dilation_rate=\[2, 1\] cannot be"),
+        ("unet", "norm", {"axis": 1}, "axis=1 cannot be"),
+        ("unet", "up_sampling2d", {"interpolation": "bicubic"}, "'bicubic' cannot be"),
+        ("unet", "reshape", {"target_shape": [1, 3, 1]}, "layer 'multiply.*differ in their rows"),
+        ("growing_first", "global", {"keepdims": False}, "features of a channels-first grid"),
         ("volume", 2, {"max_value": 5}, "max_value=5 cannot be imported"),
         ("branches", 5, {"padding": "same", "pool_size": [5]}, "padding='same' cannot be"),
     ],
 )
 def test_what_would_differ_is_refused(name, layer, options, message, tmp_path):
-    path = edited(tmp_path, name, lambda layers: layers[layer]["config"].update(options))
+    def change(layers):
+        found = (x for i, x in enumerate(layers) if i == layer or is_called(x, layer))
+        next(found)["config"].update(options)
+
+    def is_called(entry, start):
+        return entry["config"]["name"].startswith(str(start))
+
+    path = edited(tmp_path, name, change)
     with pytest.raises(ValueError, match=message):
         pt.from_keras(path)
 
@@ -163,10 +177,10 @@ def test_a_layer_that_always_trains_is_refused(tmp_path):
         pt.from_keras(path)
 
 
-@pytest.mark.parametrize("name", ["blocks", "blocks_keras3", "padded", "padded_keras3"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.keras")))
 def test_a_keras_archive_holds_what_the_h5_file_does(name):
     (model, weights), expected = (pt.from_keras(FOLDER / f"{name}.{x}") for x in ("keras", "h5"))
-    assert model == expected[0]
+    assert (model, model.frozen) == (expected[0], expected[0].frozen)
     assert_close(weights, expected[1], 0)
 
 
@@ -257,7 +271,138 @@ def test_a_layer_that_a_subclass_keeps_as_an_attribute(name, tmp_path):
         assert_close(pt.from_keras(path, model=model)[1]["d8"]["kernel"], kernel, 0)
 
 
-def test_an_activation_of_keras_name_and_jaxs_defaults_gets_a_warning(caplog):
-    model = pt.sequential(24, pt.Dense(24, activation="leaky_relu", name="fc"))
-    pt.from_keras(FOLDER / "blocks.h5", model=model)
-    assert "negative_slope=0.2" in caplog.text
+def dense(*layers, **options):
+    return pt.sequential(24, pt.Dense(24, name="fc", **options), *layers)
+
+
+@pytest.mark.parametrize(
+    ("file", "model", "message"),
+    [
+        ("blocks.h5", dense(activation="leaky_relu"), r"give it partial.*negative_slope=0\.2\)"),
+        ("blocks.h5", dense(activation=lambda z: jax.nn.leaky_relu(z)), "differs from Keras's"),
+        ("blocks.h5", dense(pt.Activation("leaky_relu")), r"is JAX's.*negative_slope=0\.2\)"),
+        ("face.h5", face().with_head("l2", pt.Dense(6, activation="gelu", name="f3")), "=False"),
+        ("face.h5", face().with_head("l2", pt.Dense(6, activation="elu", name="f3")), "gelu"),
+        ("face_weights.h5", face().with_head("c1", pt.Activation("gelu")), "approximate=False"),
+        ("face_weights.h5", pt.sequential((4, 4, 4), pt.Local(2, 2)), r"=\(\(1, 0\), \(1, 0\)\)"),
+    ],
+)
+def test_what_has_another_default_in_keras_is_refused(file, model, message):
+    with pytest.raises(ValueError, match=message):
+        pt.from_keras(FOLDER / file, model=model)
+
+
+def test_jaxs_leaky_relu_is_taken_if_keras_had_its_slope(tmp_path):
+    model = pt.sequential((12, 2), pt.Activation("leaky_relu"))
+    with pytest.raises(ValueError, match=r"negative_slope=0\.1"):
+        pt.from_keras(FOLDER / "branches.h5", model=model)
+    path = edited(tmp_path, "branches", lambda layers: layers[3]["config"].update(alpha=0.01))
+    assert pt.from_keras(path, model=model)[0] == model
+
+
+def unet(norm=None, up=None):
+    x, gelu = pt.Input((8, 4, 2)), partial(jax.nn.gelu, approximate=False)
+    skip = replace(norm or pt.GroupNorm(2, epsilon=1e-3), name="norm")(pt.Conv(4, 3, name="in")(x))
+    y = pt.Conv(3, 3, strides=2, activation=gelu, name="down")(skip)
+    y = pt.Multiply()(y, pt.Dense(3, activation="sigmoid", name="excite")(pt.GlobalPool()(y)))
+    up = replace(up or pt.ConvTranspose(3, (3, 2), strides=2, activation="tanh"), name="up")
+    y = pt.Concat()(skip, up(y), pt.Upsample(2, method="linear")(y))
+    return pt.Model(x, pt.Conv(2, 1, name="out")(y))
+
+
+@pytest.mark.parametrize(
+    "file", tiered(["unet.h5", "unet_keras3.keras", "unet_keras3.weights.h5"], ["unet.h5"])
+)
+def test_a_unet_of_ones_own(file):
+    name = file.partition(".")[0]
+    y = predict(*pt.from_keras(FOLDER / file, model=unet()), arrays(name, "x"), 1)
+    assert_close(y, arrays(name, "y"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"norm": pt.GroupNorm(4, epsilon=1e-3)}, "has 4 groups; give it Keras's, 2"),
+        ({"up": pt.ConvTranspose(3, (3, 2), strides=2, padding=[(1, 2), 1])}, "padding='SAME'"),
+        ({"up": pt.LocalTranspose(3, (3, 2), strides=2)}, "is a Conv2DTranspose in Keras"),
+    ],
+)
+def test_a_unet_that_would_differ(changed, message):
+    with pytest.raises(ValueError, match=message):
+        pt.from_keras(FOLDER / "unet.h5", model=unet(**changed))
+
+
+def test_a_file_of_weights_needs_the_epsilon_spelled_out():
+    path = FOLDER / "unet_keras3.weights.h5"
+    with pytest.raises(ValueError, match=r"layer 'norm'.*give epsilon=0\.001"):
+        pt.from_keras(path, model=unet(pt.GroupNorm(2)))
+    assert "norm" in pt.from_keras(path, model=unet(pt.GroupNorm(2, epsilon=1e-6)))[1]
+
+
+def test_the_names_of_a_global_pool():
+    nodes = pt.from_keras(FOLDER / "unet.h5")[0].dataflow.nodes
+    assert nodes["squeeze/vector"].layer == pt.GlobalPool(name="squeeze/vector")
+    assert (nodes["squeeze/pool"].shape, nodes["squeeze"].shape) == ((1, 1, 3), (3,))
+
+
+def test_bilinear_resizing_from_an_old_keras_is_refused(tmp_path):
+    with h5py.File(path := shutil.copy(FOLDER / "unet.h5", tmp_path), "r+") as file:
+        file["model_weights"].attrs["keras_version"] = np.bytes_("2.2.4")
+    with pytest.raises(ValueError, match=r"Keras 2\.2\.4, whose bilinear"):
+        pt.from_keras(path)
+
+
+FROZEN = "base/a", "base/norm", "c"
+
+
+@pytest.mark.parametrize("file", ["tuned.h5", "tuned_keras3.h5", "tuned_keras3.keras"])
+def test_frozen_layers_are_imported(file):
+    assert pt.from_keras(FOLDER / file)[0].frozen == FROZEN
+    own = pt.sequential(4, pt.Dense(4, name="b"), pt.Dense(3, name="c"))
+    assert (pt.from_keras(FOLDER / file, model=own)[0].frozen, own.frozen) == (("c",), ())
+
+
+def test_a_frozen_model_freezes_layers_that_do_not_say_so(tmp_path):
+    def change(layers):
+        next(x for x in layers if x["name"] == "pools")["config"]["trainable"] = False
+
+    assert pt.from_keras(edited(tmp_path, "blocks", change))[0].frozen == (
+        "pools/mix",
+        "pools/norm",
+    )
+
+
+def test_a_new_head_is_not_frozen_whatever_its_name():
+    model = pt.from_keras(FOLDER / "tuned.h5")[0]
+    assert model.with_head("b", pt.Dense(5, name="c")).frozen == FROZEN[:2]
+    with pytest.raises(ValueError, match=r"all layers are frozen.*'base/a'.*trainable"):
+        pt.train(model.with_head("base/a", pt.Flatten()), (np.ones((2, 3)), [0, 1]), epochs=1)
+
+
+def tune(model, weights, **options):
+    data = np.sin(np.arange(24.0)).reshape(8, 3), np.arange(8) % 2
+    after = pt.train(model, data, weights=weights, batch_size=4, **options).network.get_weights()
+    same = jax.tree.map(np.array_equal, after, weights)
+    return tuple(name for name in weights if all(same[name].values()))
+
+
+def test_frozen_layers_do_not_train_and_are_saved(tmp_path):
+    model, weights = pt.from_keras(FOLDER / "tuned.h5")
+    assert tune(model, weights, epochs=1, out=tmp_path) == FROZEN
+    assert pt.Plan.load(tmp_path / "plan.json").model.frozen == FROZEN
+    assert pt.load(tmp_path, outputs="b").plan.model.frozen == FROZEN[:2]
+
+
+@pytest.mark.slow
+def test_trainable_overrides_what_is_frozen():
+    unchanged = tune(*pt.from_keras(FOLDER / "tuned.h5"), epochs=1, trainable=["c", "head"])
+    assert unchanged == ("base/a", "base/norm", "b")
+
+
+@pytest.mark.slow
+def test_a_run_in_which_all_layers_trained_says_how_to_resume(tmp_path):
+    model, weights = pt.from_keras(FOLDER / "tuned.h5")
+    tune(model.with_frozen([]), weights, epochs=1, out=tmp_path)
+    with pytest.raises(ValueError, match=r"trainable.*\['base/a', 'base/norm', 'b', 'c', 'head'\]"):
+        tune(model, weights, epochs=2, out=tmp_path, resume=True)
+    assert tune(model, weights, epochs=2, out=tmp_path, resume=True, trainable=[*weights]) == ()
