@@ -13,10 +13,12 @@ from partition.cli.options import (
     BatchSize,
     Columns,
     Devices,
+    DropUnlisted,
     Dtype,
     GraphFile,
     HardwareName,
     KernelName,
+    MatrixRows,
     ModelName,
     OwnModel,
     Settings,
@@ -43,7 +45,9 @@ def plan(
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the plan here.")] = None,
     graph: GraphFile = None,
     columns: Columns = None,
+    rows: MatrixRows = None,
     sites: Sites = None,
+    drop_unlisted: DropUnlisted = False,
     undirected: Undirected = False,
     settings: Settings = None,
     own: OwnModel = None,
@@ -57,7 +61,9 @@ def plan(
     read = {"MODEL": file_of(model), "--model": file_of(own)}
     check_output("--save", save, (".json",), read)
     check_output("--html", html, PAGE, read | {"--save": save})
-    building = Building(graph, columns, sites, undirected, settings)
+    building = Building(
+        graph, columns, sites, undirected, settings, rows=rows, drop_unlisted=drop_unlisted
+    )
     chosen = find_plan(model, own, devices, batch_size, hardware, dtype, building)
     name = model if read["MODEL"] is None or ".py" in model else ""  # a saved plan has none
     if save:
@@ -81,7 +87,9 @@ def verify(
     kernel: KernelName = "auto",
     graph: GraphFile = None,
     columns: Columns = None,
+    rows: MatrixRows = None,
     sites: Sites = None,
+    drop_unlisted: DropUnlisted = False,
     undirected: Undirected = False,
     settings: Settings = None,
     own: OwnModel = None,
@@ -100,7 +108,9 @@ def verify(
     # The user's file may start JAX, after which no CPU device can be added.
     count = whole_number("--devices", given_or(devices, 1))
     keep_to_cpu(count if count <= MOST_CPU_DEVICES else 1)
-    building = Building(graph, columns, sites, undirected, settings)
+    building = Building(
+        graph, columns, sites, undirected, settings, rows=rows, drop_unlisted=drop_unlisted
+    )
     chosen = find_plan(model, own, devices, batch_size, hardware, dtype, building)
     if chosen.hardware.name == "cpu" or chosen.devices <= MOST_CPU_DEVICES:
         divide_cpu(chosen.devices)

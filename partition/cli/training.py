@@ -13,11 +13,13 @@ from partition.cli.options import (
     Columns,
     Datasets,
     Devices,
+    DropUnlisted,
     Dtype,
     GraphFile,
     HardwareName,
     IgnoreLabel,
     KernelName,
+    MatrixRows,
     Metrics,
     ModelName,
     OwnModel,
@@ -72,7 +74,9 @@ def train(
     verbose: Annotated[bool, Option(help="Show the run's progress.")] = True,
     graph: GraphFile = None,
     columns: Columns = None,
+    rows: MatrixRows = None,
     sites: Sites = None,
+    drop_unlisted: DropUnlisted = False,
     undirected: Undirected = False,
     settings: Settings = None,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
@@ -142,7 +146,9 @@ def train(
     start = keep_to_cpu if backend == "ray" else lambda each: divide_cpu(replicas * each)
     start(whole_number("--devices", given_or(devices, 1)))
     examples = source(data, datasets)
-    building = Building(graph, columns, sites, undirected, settings, examples, ignore_label)
+    building = Building(
+        graph, columns, sites, undirected, settings, examples, ignore_label, rows, drop_unlisted
+    )
     found, usual = find_model(model, own_model(own), building)
     batch_size = given_or(batch_size, usual.get("batch_size"))
     saved = saved_choices(found, out if resume else None)
