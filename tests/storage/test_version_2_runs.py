@@ -65,7 +65,8 @@ def test_it_ends_as_an_unbroken_run(name, tmp_path):
     assert_close(pt.load(folder).get_weights(), train(name, None).network.get_weights())
 
 
-@pytest.mark.parametrize("name", tiered(["clipped_shards", "novograd_shards"], ["novograd_shards"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clipped_shards", "novograd_shards"])
 def test_the_shards_states_become_one(name, tmp_path):
     """NovoGrad's shards each have the squared norm of their part."""
     folder, optimizer = copied(name, tmp_path), OPTIMISERS[name]

@@ -132,7 +132,7 @@ def test_known_hard_cases(name):
     assert_close(train(OPTIMISERS[name], *FIRST_TIER[name]), by_optax(OPTIMISERS[name]))
 
 
-@pytest.mark.parametrize("seed", tiered(range(6 * len(OPTIMISERS)), [6, 18], range(21)))
+@pytest.mark.parametrize("seed", tiered(range(6 * len(OPTIMISERS)), [9], range(21)))
 def test_random_inputs_plans_and_strategies_with_a_resume(seed, tmp_path):
     optimizer = [*OPTIMISERS.values()][seed % len(OPTIMISERS)]
     rng = np.random.default_rng(seed)

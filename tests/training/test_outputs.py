@@ -28,7 +28,8 @@ def still(model, data, **options):
 
 
 def own(net, batch):
-    return net(batch).sum(1)
+    outputs = net(batch)
+    return outputs.reshape(len(outputs), -1).sum(1)
 
 
 ENDS = {name: [pt.Activation(name)] for name in ACTIVATIONS} | {
@@ -54,15 +55,15 @@ SLOW = [x for x in CASES if x.startswith(("sigmoid", "log_sigmoid", "tanh"))]
 @pytest.mark.parametrize("case", tiered(CASES, QUICK, SLOW))
 def test_each_metric_with_each_loss_and_last_activation(case):
     end, name = case.split(", ")
-    (loss, y), model = LOSSES[name], pt.sequential(3, pt.Dense(3, name="d"), *ENDS[end])
+    (loss, y), model = LOSSES[name], pt.sequential((1, 3), pt.Linear(3, name="d"), *ENDS[end])
     options = {"loss": loss, "metrics": "r2" if y is NOISY else ["accuracy", "auc"]}
     options["weights"] = {"d": {"kernel": np.eye(3), "bias": [0, 0.3, -0.3]}}
     if loss == "binary_cross_entropy" and end in PROBABILITIES:
         with pytest.raises(ValueError, match="takes logits"):
-            still(model, (X, y), **options)
+            still(model, (X[:, None], y[:, None]), **options)
         return
-    line, net = still(model, (X, y), **options)
-    z = net.predict(X).astype(float)
+    line, net = still(model, (X[:, None], y[:, None]), **options)
+    z = net.predict(X[:, None])[:, 0].astype(float)
     if y is NOISY:
         assert line["validation_r2"] == pytest.approx(sk.r2_score(y, z), 1e-5)
         return
@@ -71,7 +72,8 @@ def test_each_metric_with_each_loss_and_last_activation(case):
         p = z if end in PROBABILITIES else np.exp(z) if end == "log_sigmoid" else p
     guess, rows = (p.argmax(1), np.eye(3)[y]) if y is CLASSES else (p > 0.5, y)
     assert line["validation_accuracy"] == sk.accuracy_score(y.ravel(), guess.ravel())
-    assert line["validation_auc"] == pytest.approx(sk.roc_auc_score(rows, p), abs=1e-3)
+    assert line["validation_auc"] == pytest.approx(sk.roc_auc_score(rows, p), abs=1e-6)
+    assert line["validation_auc"] > 0.6
 
 
 def test_tiny_probabilities_keep_their_order():
