@@ -72,7 +72,7 @@ def predict(
             f"--out is {out}, which holds one array, but the outputs are {[*flow.outputs]}; end "
             "it in .npz, or choose one layer with --outputs"
         )
-    half, found = held_out(x, str(data), _first_id(run), named_half(datasets))
+    half, found = held_out(x, str(data), network.plan.model.numbering, named_half(datasets))
     examples = Examples(found, flow, str(data), None)
     examples.check_all()
     batches = [*map(network.predict, examples.in_order(network.plan.batch_size))]
@@ -132,7 +132,9 @@ def evaluate(
         output: replace(labels_for("evaluate", model, kind, output), ignored=ignore_label)
         for output in outputs_of(model)
     }
-    half, found = held_out(source(data, datasets), "--data", _first_id(run), named_half(datasets))
+    half, found = held_out(
+        source(data, datasets), "--data", network.plan.model.numbering, named_half(datasets)
+    )
     try:
         examples = Labelled(found, model.dataflow, f"{data} ({half})", labels)
     except UsageError as error:
@@ -145,7 +147,7 @@ def evaluate(
     else:
         sets = (half if output is None else f"{half}_{output}" for output in labels)
         text = "; ".join(filter(None, (scores(results, x) for x in sets))) or "no metric is defined"
-        if datasets or examples.first_id is not None:  # such examples need not be for training
+        if datasets or examples.numbering is not None:  # such examples need not be for training
             text = text.removeprefix("train ")
         print(f"{text} on {count(len(examples), 'example')}")
 
@@ -180,13 +182,6 @@ def report(
     if html:
         with writing(html) as file:
             file.write(runs_page(saved).encode())
-
-
-def _first_id(run: Path) -> int | None:
-    from partition.formats import SUMMARY_FILE
-    from partition.storage import read_run
-
-    return (read_run(run).summary or {}).get("first_id") if (run / SUMMARY_FILE).exists() else None
 
 
 def _load(run: Path, devices: int, own: str | None, **options: Any) -> "Network":

@@ -28,12 +28,12 @@ class Examples:
     """
 
     def __init__(self, source: Source, flow: Dataflow, place: str, labels: Labels | None) -> None:
-        self.first_id: Numbering | None = None
+        self.numbering: Numbering | None = None
         if isinstance(source, Libsvm):
             source = source.for_model(flow, labels)
             if labels and labels.ignored is not None:
                 labels = replace(labels, ignored=math.nan)
-            self.first_id = source.numbering
+            self.numbering = source.numbering
         self._source, self._flow, self._place, self._labels = source, flow, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")

@@ -64,13 +64,13 @@ def _reopen(file: Renamed, half: str, length: int) -> Source:
 def open_data(
     data: Any,
     place: str,
-    first_id: Numbering | None = None,
+    numbering: Numbering | None = None,
     halves: Collection[str] = ("train", "test"),
     trains: bool = True,
 ) -> dict[str, Source]:
     """The sources that `data` has of those `halves`. What has no such division is "train".
 
-    `first_id` is how the LIBSVM files that the model was trained on were numbered. Data that
+    `numbering` is how the LIBSVM files that the model was trained on were numbered. Data that
     `trains` the model settles that.
     """
     if isinstance(data, str) and data in _BUILT_IN:
@@ -80,7 +80,7 @@ def open_data(
         path = local_path(data)
         if files := _libsvm_files(path, bool(file.names)):
             files = {half: files[half] for half in HALVES if half in files and half in halves}
-            return {**open_libsvm(files, first_id, trains)}
+            return {**open_libsvm(files, numbering, trains)}
         arrays = _renamed(file, halves) if file.names else _read(path, partial(_half, halves))
         found = _divide(arrays, str(data), halves)
         for half, source in found.items():
@@ -199,12 +199,12 @@ def _divide(arrays: Mapping[str, Any], place: str, halves: Collection[str]) -> d
     return {half: Arrays(named, f"{place} ({half})") for half, named in found.items()}
 
 
-def held_out(data: Any, place: str, first_id: Numbering | None, half: str) -> tuple[str, Source]:
+def held_out(data: Any, place: str, numbering: Numbering | None, half: str) -> tuple[str, Source]:
     """That half of `data`, with its name; or else its training examples, or its only ones."""
     for each in dict.fromkeys([half, "train", *HALVES]):
         # LIBSVM's test files tell where their ids start only together with the training files.
-        wanted = {each, "train"} if first_id is None else {each}
-        if each in (found := open_data(data, place, first_id, wanted, trains=False)):
+        wanted = {each, "train"} if numbering is None else {each}
+        if each in (found := open_data(data, place, numbering, wanted, trains=False)):
             return each, found[each]
     raise UsageError(f"{place} is empty; give at least one example")
 

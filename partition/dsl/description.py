@@ -51,6 +51,7 @@ def _structure(model: Model) -> dict[str, Any]:
         ],
         "outputs": flow.outputs,
     }
+    description |= {} if model.numbering is None else {"numbering": model.numbering}
     description |= {"site_names": model._site_names} if model._site_names else {}
     description |= {"frozen": model.frozen} if model.frozen else {}
     return json.loads(json.dumps(description, default=partial(_describe_argument, set())))
@@ -139,6 +140,7 @@ def restore(
         _check_same(description, model, place)
     if frozen := description.get("frozen"):
         model = model.with_frozen([*model.frozen, *frozen])
+    model = model.with_numbering(description.get("numbering"))
     names = description.get("site_names", {})
     return model.with_site_names(names | model._site_names) if names else model
 
@@ -229,6 +231,8 @@ def _facts(description: dict[str, Any]) -> list[str]:
         for argument, value in sorted((arguments | layer["arguments"]).items()):
             if argument in WINDOW_SIZES and isinstance(value, list) and len(value) == 1:
                 (value,) = value
+            if argument == "array" and "edges" in value:  # the same as its values in a column
+                value = _brief(value["values"]).replace(" array", "×1 array")
             if argument == "init":
                 facts.append(
                     f"an init of the shape {_brief(value).split()[0][1:]} in layer {name!r}"

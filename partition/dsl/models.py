@@ -48,6 +48,7 @@ class Model:
         self._values = {nodes[x].name: x for x in nodes if isinstance(x, Call) and not x.inputs}
         self._site_names: SiteNames = {}
         self._frozen: tuple[str, ...] = ()
+        self.numbering: Any = None  # of the ids and labels in the LIBSVM files that trained it
 
     @property
     def num_parameters(self) -> int:
@@ -92,6 +93,11 @@ class Model:
     def frozen(self) -> tuple[str, ...]:
         """The layers whose weights `train` leaves alone, unless it is given `trainable`."""
         return self._frozen
+
+    def with_numbering(self, numbering: Any) -> "Model":
+        model = copy.copy(self)
+        model.numbering = numbering
+        return model
 
     def with_frozen(self, names: Collection[str]) -> "Model":
         """The same model, with those layers frozen and no others. They are saved.
@@ -177,9 +183,10 @@ def with_outputs(model: Model, outputs: str | Sequence[str]) -> Model:
 
 
 def _like(old: Model, new: Model, ends: dict[str, Symbol]) -> Model:
-    """With the site names and the frozen layers of the model that it has as far as `ends`."""
+    """With all that is noted of the model that it has as far as `ends`."""
     before, now = old.dataflow.nodes, new.dataflow.nodes
     kept = (key for key in old._site_names if key in now and now[key].grid == before[key].grid)
+    new.numbering = old.numbering
     new._site_names = {key: old._site_names[key] for key in kept}
     taken = {x.layer.name for x in in_order([*ends.values()]) if isinstance(x, Call)}
     return new.with_frozen([name for name in old.frozen if name in taken])

@@ -45,6 +45,11 @@ class Scan:
                 "each state has the name of its input"
             )
         flow = self.cell.dataflow
+        if self.cell.frozen:
+            raise UsageError(
+                f"{place}: its cell has the frozen layers {self.cell.frozen}; give "
+                "cell.with_frozen([]), and freeze them in the whole model with with_frozen"
+            )
         if any(node.border for node in flow.primitives):
             raise UsageError(
                 f"{place}: its cell holds another Scan, and they cannot be nested; repeat the "

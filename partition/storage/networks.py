@@ -19,7 +19,7 @@ import numpy as np
 from partition.dsl.description import describe, restore
 from partition.dsl.models import Model
 from partition.errors import MissingError, OccupiedError, UsageError
-from partition.formats import NETWORK_FILE, Format, reading, writing
+from partition.formats import NETWORK_FILE, SUMMARY_FILE, Format, parse_json, reading, writing
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node
 from partition.ir.parts import Parts
@@ -71,6 +71,9 @@ class SavedNetwork:
             self._archive = opened.enter_context(zipfile.ZipFile(self._path))
             header = _FORMAT.parse(self._archive.read(_HEADER), self._path)
             self.model = restore(header["model"], model, str(path), trained=True)
+            if header["version"] < 3 and (summary := self._path.parent / SUMMARY_FILE).exists():
+                first_id = parse_json(summary.read_bytes()).get("first_id")
+                self.model = self.model.with_numbering(first_id)  # which only a finished run had
             self.batch_size: int = header["batch_size"]
             self._devices = header.get("devices")
             opened.pop_all()

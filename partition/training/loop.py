@@ -1,5 +1,6 @@
 """`train`: checks its arguments, opens the data and the run's folder, and starts the strategy."""
 
+import copy
 import logging
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from partition.dsl import BatchNorm, Model
@@ -102,7 +104,7 @@ def train(
     saved = on_first(lambda _: saved_choices(model_or_plan, out if resume else None))
     # On Ray, this process must leave the accelerators alone.
     present = None if isinstance(model_or_plan, Plan) or backend == "ray" else hardware_here()
-    plan = choose_plan(model_or_plan, devices, batch_size, present, saved=saved)
+    plan = copy.copy(choose_plan(model_or_plan, devices, batch_size, present, saved=saved))
     epochs = whole_number("epochs", epochs)
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
     if not isinstance(strategy, Strategy):
@@ -134,7 +136,9 @@ def train(
     with everywhere():
         check_fit()
         folder = RunFolder(path, plan, resume) if path and is_first() else None
-        examples, loss, validation, test = open_datasets(plan.model, data, wanted)
+        examples, loss, validation, test = open_datasets(plan.model, data, wanted, start)
+        if examples.numbering is not None:  # every file that the run writes must have it
+            plan.model = plan.model.with_numbering(examples.numbering)
         job = with_pulled(Job(plan, examples, loss, optimizer, seed, start, frozen, kernel))
         if unpulled := plan.dataflow.lookups.keys() - job.pulled:
             check_fit(unpulled)
@@ -144,7 +148,8 @@ def train(
     facts |= {"backend": backend, "dtype": plan.dtype}
     texts = {"class_weight": class_weight, "ignore_label": ignore_label}  # JSON has no NaN
     facts |= {"patience": patience} | {k: x if x is None else str(x) for k, x in texts.items()}
-    facts |= {} if examples.first_id is None else {"first_id": examples.first_id}
+    firsts = () if examples.numbering is None else np.ravel(examples.numbering).tolist()
+    facts |= dict(zip(("first_id", "first_label"), firsts, strict=False))
 
     with ExitStack() as stack:
         with everywhere():

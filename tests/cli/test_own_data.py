@@ -164,3 +164,30 @@ def test_several_outputs_are_trained_and_evaluated_by_name(partition, tmp_path):
     assert partition("train two.py --data d.npz --loss binary_cross_entropy --out r")[0] == 0
     found = json.loads(partition("evaluate r --data d.npz --metrics auc --json")[1])
     assert found["train_b_auc"] == pytest.approx(roc_auc_score(1 - Y, pt.load("r").predict(X)["b"]))
+
+
+WIDE = """import partition as pt
+x = pt.Input((9,), sparse=True)
+model = pt.Model(x, pt.Dense(1, name="w")(x))
+"""
+
+
+def test_a_network_remembers_where_its_ids_start(partition, tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE)
+    (tmp_path / "zero.svm").write_text("1 0:1 3:1\n-1 0:1 4:1\n")
+    (tmp_path / "a9a").write_text("1 3:1\n-1 4:1\n")
+    train = "train wide.py --loss binary_cross_entropy --out r --resume --data"
+    assert partition(f"{train} zero.svm --epochs 1")[0] == 0
+    assert "ids that start at 0, and those of this data do not" in partition(f"{train} a9a")[2]
+    (tmp_path / "r/summary.json").unlink()  # as after an interruption
+    (net := pt.load("r")).save("saved")
+    expected = net.predict(sparse.eye_array(9).tocsr()[[3, 4]])
+    for folder in ("r", "saved"):
+        assert partition(f"predict {folder} --data a9a --out {folder}.npy")[0] == 0
+        assert np.array_equal(np.load(f"{folder}.npy"), expected)
+
+    options = {"loss": "binary_cross_entropy", "epochs": 1, "weights": net.get_weights()}
+    tuned = pt.train(net.plan.model, "a9a", **options).network.get_weights()["w"]["kernel"]
+    assert np.flatnonzero(tuned != options["weights"]["w"]["kernel"]).tolist() == [3, 4]
+    with pytest.raises(ValueError, match="does not show where its ids start"):
+        pt.train(net.plan.model.with_numbering(None), "a9a", **options)

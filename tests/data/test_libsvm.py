@@ -31,9 +31,9 @@ def examples(source, width=4, kind="probabilities", sparse=True, outputs=1, igno
     return Examples(source, pt.Model(x, pt.Dense(outputs)(x)).dataflow, "data", labels)
 
 
-def opened(folder, text, first_id=None, **options):
+def opened(folder, text, numbering=None, **options):
     (folder / "set.svm").write_bytes(text.encode())
-    return examples(open_data(folder / "set.svm", "data", first_id)["train"], **options)
+    return examples(open_data(folder / "set.svm", "data", numbering)["train"], **options)
 
 
 @pytest.fixture(params=["in memory", "in pieces"])
@@ -132,7 +132,7 @@ def test_labels(written, options, expected, tmp_path, either_size):
 def test_later_files_have_the_training_datas_classes(tmp_path):
     options = {"outputs": 3, "kind": "classes"}
     for training, expected in ("1 1:1\n3 2:1", [0, 1]), ("0 1:1\n2 2:1", [1, 2]):
-        known = json.loads(json.dumps(opened(tmp_path, training, **options).first_id))
+        known = json.loads(json.dumps(opened(tmp_path, training, **options).numbering))
         later = opened(tmp_path, "1 1:1\n2 1:1", known, **options)
         assert everything(later)["y"].tolist() == expected
         with pytest.raises(ValueError, match=r"label 0, .* are 1 to 3|value 3.0 in example 1"):

@@ -157,3 +157,15 @@ def test_a_saved_window_on_a_flattened_grid_runs_along_the_line(tmp_path):
     assert older != path.read_text()
     path.write_text(older)
     assert pt.Plan.load(path).model == pt.Plan.load(path, model).model == model
+
+
+def test_a_constant_of_a_matrix_is_the_saved_column_of_its_values(tmp_path):
+    matrix, x = sparse.csr_array([[0, 2.0], [4, 5]]), pt.Input((2, 1))
+    saved, same, other = (
+        pt.Model(x, pt.Propagate(matrix)(x, pt.Constant(values)))
+        for values in (matrix.data[:, None], matrix, 2 * matrix)
+    )
+    pt.plan(saved, 1, 1).save(path := tmp_path / "plan.json")
+    assert pt.Plan.load(path, same).model == same
+    with pytest.raises(ValueError, match="was saved for another model"):
+        pt.Plan.load(path, other)

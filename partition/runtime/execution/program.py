@@ -300,7 +300,7 @@ def _for_inference(stored: str, operands: Any) -> Any:
 
 @lru_cache(KEPT_PROGRAMS)
 def _compiled(program: Program) -> Compiled:
-    """As a static argument of `jit`, a program and its code would stay until the process boundary."""
+    """As a static argument of `jit`, a program and its code would stay until the process ends."""
     own = replace(program)  # which has no `compiled`, so no cycle keeps the code alive
     return Compiled(
         jax.jit(own.initialise),

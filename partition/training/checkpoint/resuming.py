@@ -78,6 +78,12 @@ class Resumption:
             restore(record["model"], job.plan.model, f"resume: the run in {folder.path}")
         except UsageError as error:
             raise UsageError(f"{error} (for a zoo name, the same --graph and --set)") from None
+        first, numbering = record.get("settings", {}).get("first_id"), job.examples.numbering
+        if first is not None and numbering is not None and first != np.ravel(numbering)[0]:
+            raise UsageError(
+                f"resume: the run in {folder.path} was trained on ids that start at {first}, and "
+                "those of this data do not; give the data that it began with"
+            )
         for (name, now), was in zip(identity(job).items(), record["same"], strict=True):
             if now != was:
                 raise UsageError(

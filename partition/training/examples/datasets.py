@@ -67,8 +67,13 @@ class _Head(NamedTuple):
     class_weight: Any
 
 
-def open_datasets(model: Model, data: Any, options: DataOptions) -> Datasets:
-    sources, flow = open_data(data, "data"), model.dataflow
+def open_datasets(
+    model: Model, data: Any, options: DataOptions, given: Collection[str]
+) -> Datasets:
+    """`given` names the layers that start from given weights."""
+    flow = model.dataflow
+    trained = any(x.name in given and not flow.learned.issuperset(x.inputs) for x in flow.layers)
+    sources = open_data(data, "data", model.numbering if trained else None, trains=not trained)
     if "train" not in sources:
         name = "the data" if isinstance(data, Mapping) else data
         raise UsageError(f"{name} has only test examples; add x_train and y_train")
@@ -95,9 +100,9 @@ def open_datasets(model: Model, data: Any, options: DataOptions) -> Datasets:
             return losses[None]
         return Summed(losses, options.loss if callable(options.loss) else None)
 
-    metrics, first_id = [head.metrics for head in heads.values()], examples.first_id
+    metrics, numbering = [head.metrics for head in heads.values()], examples.numbering
     training_loss, validation = loss_of(examples), None
-    if (source := _validation_source(data, options, first_id)) is not None:
+    if (source := _validation_source(data, options, numbering)) is not None:
         held = Labelled(source, flow, "the validation data", labels)
         validation = Validation(held, loss_of(held), metrics)
     elif options.needs_validation:
@@ -107,7 +112,7 @@ def open_datasets(model: Model, data: Any, options: DataOptions) -> Datasets:
         )
     tested = sources.get("test")
     if options.test_data is not None:
-        _, tested = held_out(options.test_data, "test_data", first_id, "test")
+        _, tested = held_out(options.test_data, "test_data", numbering, "test")
     if any(asked.names for asked in metrics) and tested is None and not validation:
         raise UsageError(
             f"metrics is {options.metrics!r}, but there is nothing to measure on; give "
@@ -118,12 +123,12 @@ def open_datasets(model: Model, data: Any, options: DataOptions) -> Datasets:
 
 
 def _validation_source(
-    data: Any, options: DataOptions, first_id: Numbering | None
+    data: Any, options: DataOptions, numbering: Numbering | None
 ) -> Source | None:
     if options.validation_data is None:
-        return open_data(data, "data", first_id, ["val"]).get("val")
-    half, source = held_out(options.validation_data, "validation_data", first_id, "val")
-    if half == "train" and open_data(options.validation_data, "", first_id, ["test"]):
+        return open_data(data, "data", numbering, ["val"]).get("val")
+    half, source = held_out(options.validation_data, "validation_data", numbering, "val")
+    if half == "train" and open_data(options.validation_data, "", numbering, ["test"]):
         raise UsageError(
             "validation_data has training and test examples, but none for validation; add "
             "x_val and y_val to it, or give the arrays that you mean"
