@@ -13,6 +13,7 @@ from partition.dsl.arguments import JaxFunction
 from partition.ir.connectivity import Edges, Window
 from partition.ir.dataflow import LayerNode
 from partition.primitives import EachRow, ReduceWith
+from partition.primitives.deferred import jax
 
 Draw = Callable[..., Any]  # gives an array of the shape that its arguments are
 Trial = Callable[[Draw], Any]  # calls a function on drawn arrays
@@ -87,8 +88,6 @@ def difference(trial: Trial, saved: Sequence[Sequence[float]]) -> str | None:
 
 def _results(trial: Trial, dtype: Any) -> list[np.ndarray] | None:
     def run() -> Iterator[np.ndarray]:
-        import jax
-
         def draw(scale: float, signs: Any, *shape: int) -> Any:
             values = scale * random.uniform(0.3, 1.7, shape) * random.choice(signs, shape)
             return jax.numpy.asarray(values.astype(np.float32).astype(dtype))

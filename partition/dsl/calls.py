@@ -45,11 +45,11 @@ class Layer:
 
     @cached_property
     def _value(self) -> "Call":
-        """Of a layer without inputs, which stands for one value wherever it is used."""
+        """For a layer without inputs: the one value that it stands for, wherever it is used."""
         return Call(self, ())
 
     def _called(self, name: str) -> "Layer":
-        """Without checking its arguments again, which takes long for large arrays."""
+        """A copy with that name. Its arguments are not checked again, which can take long."""
         named = copy.copy(self)
         vars(named).pop("_value", None)
         object.__setattr__(named, "name", name)

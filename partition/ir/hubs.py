@@ -36,7 +36,7 @@ class Units(NamedTuple):
 
 
 def units_of(edges: Edges, connections: Parts) -> Units:
-    """They are in the order of their sites, so a device has its connections in their own order."""
+    """The units, sorted by their sites, so that each device's connections keep their order."""
     devices = len(connections.counts)
     keys = edges.rows().astype(np.int64) * devices + connections.owners
     order = np.argsort(keys, kind="stable")
@@ -47,8 +47,8 @@ def units_of(edges: Edges, connections: Parts) -> Units:
 
 
 def divide_hubs(edges: Edges, parts: Parts, inputs: Parts | None) -> Parts | None:
-    """Owners for the connections, if there are hubs. Theirs fill up the emptiest devices, in the
-    order of the devices that have their inputs."""
+    """Owners for the connections, if there are hubs. A hub's connections fill up the emptiest
+    devices, sorted by the owners of their inputs."""
     devices, owners = len(parts.counts), np.repeat(parts.owners, edges.degrees)
     hubs = edges.degrees > max(_LEAST_HUB * len(owners) / devices, 1)
     free = np.flatnonzero(np.repeat(hubs, edges.degrees))

@@ -47,13 +47,15 @@ WHOLE = Layout(batch_first=True)
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An array on every device. It is known by its identity."""
+    """One array on each device. Two values are equal only if they are the same object."""
 
     node: Node
     layout: Layout
     learned: bool  # whether it depends on weights, and so has a gradient
     rows: int  # the sites that one device has room for
-    pieces: tuple["Value", ...] = ()  # of a part and a halo that are not joined
+    pieces: tuple[
+        "Value", ...
+    ] = ()  # the part and the halo, if those are not joined into one array
 
     @classmethod
     def of(cls, node: Node, layout: Layout, learned: bool) -> "Value":

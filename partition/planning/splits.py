@@ -22,7 +22,8 @@ _FAIR, _SLIGHT, _EVEN = 1.1, 0.005, 1.05
 
 
 class Splitter:
-    """Balanced splits rule out the others, since all parts are padded to the largest."""
+    """Offers an unbalanced split only if there is no balanced one, since all parts are padded
+    to the size of the largest."""
 
     def __init__(self, flow: Dataflow, settings: Settings) -> None:
         devices, batch, hardware, _ = settings

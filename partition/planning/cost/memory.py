@@ -109,7 +109,7 @@ class _Sizes(NamedTuple):
     batch: int
 
     def of(self, value: Value) -> int:
-        """With the padding of tiles. An axis of one is no axis to the compiler."""
+        """With the padding of tiles. The compiler does not pad an axis of size 1."""
         features, (down, across) = value.node.features, self.chip.tile
         features = features if features == 1 or value.layout.batch_first else padded(features, down)
         examples = padded(value.examples(self.batch), across)
@@ -150,7 +150,7 @@ def _pieces(values: Iterable[Value]) -> Iterator[Value]:
 
 
 def _held(step: Step, size: _Sizes) -> list[int]:
-    """What is kept when the backward pass reaches each primitive."""
+    """The bytes that are still kept when the backward pass reaches each primitive."""
     held: list[int] = []
     known, lives, before = set(step.inputs.values()), _lives(step) if step.segments else {}, 0
     for segment in step.segments:

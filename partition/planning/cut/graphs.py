@@ -1,4 +1,4 @@
-"""Owners for layers on graphs: the least halo on the way in and on the way out."""
+"""Owners for layers on graphs, with the least halo for what they read and for what reads them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -92,7 +92,7 @@ def _loads(flow: Dataflow, space: Space) -> np.ndarray:
 
 
 def _reads(flow: Dataflow, spaces: dict[str, Space]) -> Iterator[tuple[_Read, int]]:
-    """With what it costs to bring one site to another device."""
+    """Each way in which sites read other sites, with the cost of sending one site."""
     for node in flow.primitives:
         if not (own := spaces.get(node.scope)) or not (node.index.plain or node.along):
             continue
@@ -109,7 +109,8 @@ def _reads(flow: Dataflow, spaces: dict[str, Space]) -> Iterator[tuple[_Read, in
 def _nets(
     read: _Read, space: Space, owners_of: Callable[[Space], np.ndarray | None], devices: int
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """For each input site a net, of its readers and itself: their sites, and their known owners."""
+    """Each input site becomes a hyperedge that joins it to the sites that read it. It gives each
+    hyperedge's sites in this space, and the devices of those that have owners already."""
     matrix = _matrix(read)
     readers = matrix.T.tocsr()
     itself = sparse.eye_array(read.inputs, dtype=np.int32, format="csr")

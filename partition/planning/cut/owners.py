@@ -46,7 +46,8 @@ class Owners:
         return self._spaces.get(node.name) in self._known
 
     def _find_graphs(self) -> list[Space]:
-        """Spaces with a layer on a graph, and those before them that have no window to suit."""
+        """The spaces to cut as graphs: those with a layer on a graph, and those that feed such a
+        space and have no window, which would favour a geometric cut."""
         found: dict[Space, None] = {}
         for node in reversed(self._flow.layers):
             own = self._spaces.get(node.name)
@@ -89,7 +90,7 @@ class Owners:
         return Parts(owners, self._devices)
 
     def _choose_cuts(self, rank: int) -> Cuts | None:
-        """For the model's windows of one rank, by what it costs to bring one site to each."""
+        """The cuts for all grids of that rank. Each window counts by the cost of a halo site."""
         windows: list[tuple[Window, float]] = []
         for node in self._flow.primitives:
             window, source = node.connectivity, node.source

@@ -10,7 +10,7 @@ from partition.ir.primitive import Primitive
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """Layers whose rows have their homes on one set of sites."""
+    """Layers that have the same sites, and so get the same owners."""
 
     layers: list[LayerNode]
 

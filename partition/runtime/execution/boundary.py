@@ -1,4 +1,4 @@
-"""The way between ordinary arrays and the layouts of a step's inputs and outputs."""
+"""Converts between ordinary arrays and the layouts of a step's inputs and outputs."""
 
 import math
 from collections.abc import Callable
@@ -41,6 +41,8 @@ class Fed:
 
 @dataclass(frozen=True)
 class Boundary:
+    """The two sides of a `shard_map`: where inputs enter it, and where outputs leave."""
+
     mesh: Mesh | AbstractMesh
 
     def batch(self, total: int) -> BatchSlice:

@@ -140,7 +140,7 @@ class Interpreter:
         return running
 
     def _varying(self, values: Values) -> Callable[[Array], Array]:
-        """What a loop carries keeps one type, so it must vary wherever anything does."""
+        """Marks a value as differing between devices, since a loop's carry must keep one type."""
         known = jax.tree.leaves(([*values.values()], self.tables))
         return lambda x: vary_like(x, *known)
 
@@ -197,7 +197,9 @@ class Interpreter:
 
 
 def _as_read(link: Link, tables: Tables, x: Any) -> Buffer:
-    """In float32, unless it is batch-first. Sites that read their own find it in their slot."""
+    """In float32, unless it is batch-first.
+
+    Where each site reads one row, those are put in order."""
     if link.batch_first:
         return x
     x = jax.tree.map(lambda piece: piece.astype(jnp.float32), x)

@@ -58,7 +58,7 @@ class Compiled(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """The static half of a network."""
+    """All of a network that does not change: its plan, its devices and its kernel."""
 
     plan: Plan
     mesh: Mesh | AbstractMesh
@@ -234,7 +234,8 @@ class Program:
         return outputs, statistics
 
     def _paged(self, weights: ByLayer, trained: Sequence[str]) -> ByLayer:
-        """The request goes with the smallest gradient, if a step's memory is mapped afresh."""
+        """Asks for huge pages, if each step maps its memory afresh. The request needs a result to
+        hang on, and takes the smallest gradient."""
         running = self.plan.dataflow.running
         own = [(w.size, n, k) for n in trained for k, w in weights[n].items() if n not in running]
         if not own or self.plan.costs.temporary_bytes <= 2 * REUSED_BYTES:
@@ -254,7 +255,8 @@ class Program:
         return one_for_each_replica(chosen, in_order, self.plan, self.mesh, summing.all_reduce)
 
     def _varying(self, weights: ByLayer, stacks: ByLayer, tables: Tables, inputs: Any) -> ByLayer:
-        """Each gradient is summed over the devices here, once and at the weight's own size."""
+        """Marks the weights as differing between devices. JAX then sums each one's gradient once,
+        here, and not at each use."""
 
         def varying(layer: str, name: str, w: Array) -> Array:
             if name in self.plan.dataflow.running.get(layer, ()):
@@ -300,7 +302,7 @@ def _for_inference(stored: str, operands: Any) -> Any:
 
 @lru_cache(KEPT_PROGRAMS)
 def _compiled(program: Program) -> Compiled:
-    """As a static argument of `jit`, a program and its code would stay until the process ends."""
+    """A cache of our own, since `jit` would keep a static argument and its code for ever."""
     own = replace(program)  # which has no `compiled`, so no cycle keeps the code alive
     return Compiled(
         jax.jit(own.initialise),
