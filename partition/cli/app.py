@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from partition.cli import about, benchmark, planning, runs, training
+from partition.cli.options import with_flag_groups
 from partition.errors import TrainingError, UsageError
 
 app = typer.Typer(
@@ -40,7 +41,7 @@ for _command in (
     runs.report,
     benchmark.bench,
 ):
-    app.command()(_command)
+    app.command()(with_flag_groups(_command))
 
 
 def main() -> None:

@@ -8,26 +8,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import partition as pt
+from partition.cli import options
 from partition.cli.imports import import_jax
-from partition.cli.options import (
-    AsJson,
-    BatchSize,
-    BuildArguments,
-    Columns,
-    DropUnlisted,
-    Dtype,
-    GraphFile,
-    KernelName,
-    MatrixRows,
-    OwnModel,
-    Sites,
-    Undirected,
-    given_or,
-)
+from partition.cli.options import given_or
 from partition.errors import UsageError, whole_number
 
 
 def bench(
+    *,
     model: Annotated[
         str | None,
         Argument(metavar="MODEL", help="[default: deepface, or the zoo's model for the data]"),
@@ -35,8 +23,8 @@ def bench(
     devices: Annotated[
         int | None, Option(help="The most devices.  [default: all, or one for each core]")
     ] = None,
-    batch_size: BatchSize = None,
-    dtype: Dtype = None,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
     seconds: Annotated[float, Option(help="To time each count of devices for.")] = 5.0,
     data: Annotated[
         str | None, Option(metavar="SOURCE", help="Train on this too, for the time to accuracy.")
@@ -45,16 +33,10 @@ def bench(
         float | None, Option(help="The test accuracy to reach, as in 0.9.  [default: the best]")
     ] = None,
     epochs: Annotated[int | None, Option(help="The most passes over the data.")] = None,
-    as_json: AsJson = False,
-    kernel: KernelName = "auto",
-    graph: GraphFile = None,
-    columns: Columns = None,
-    rows: MatrixRows = None,
-    sites: Sites = None,
-    drop_unlisted: DropUnlisted = False,
-    undirected: Undirected = False,
-    settings: BuildArguments = None,
-    own: OwnModel = None,
+    as_json: options.AsJson = False,
+    kernel: options.KernelName = "auto",
+    building: options.Building,
+    own: options.OwnModel = None,
 ) -> None:
     """Time training on this machine, beside its limit.
 
@@ -62,7 +44,6 @@ def bench(
     """
     import_jax()
     from partition.benchmark import BenchOptions, all_devices, bench
-    from partition.cli.building import Building
     from partition.cli.models import find_model, own_model, zoo_names
     from partition.cli.strategies import optimizer_and_epochs
     from partition.report import bench_view, show
@@ -75,9 +56,7 @@ def bench(
         raise UsageError("--accuracy and --epochs are for training on data; give --data too")
     most = all_devices(None if devices is None else whole_number("--devices", devices))
     name = model or ("deepface" if data is None else _model_for(data))
-    building = Building(
-        graph, columns, sites, undirected, settings, data, None, rows, drop_unlisted
-    )
+    building = building._replace(data=data)
     found, usual = find_model(name, own_model(own), building)
     if isinstance(found, pt.Plan):
         usual = {"batch_size": found.batch_size, "dtype": found.dtype}
@@ -87,9 +66,9 @@ def bench(
     training["loss"] = usual.get("loss", "cross_entropy")
     batch = given_or(batch_size, usual.get("batch_size", 128))
     dtype = given_or(dtype, usual.get("dtype", "float32"))
-    options = BenchOptions(most, batch, dtype, seconds, data, accuracy, training, kernel)
+    chosen = BenchOptions(most, batch, dtype, seconds, data, accuracy, training, kernel)
     sized = name in zoo_names() and data is None and not building.flag
-    scores = bench(name, None if sized else found, options, lambda x: print(x, file=sys.stderr))
+    scores = bench(name, None if sized else found, chosen, lambda x: print(x, file=sys.stderr))
     if as_json:
         print(json.dumps(scores, indent=2))
     else:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from partition.cli.options import pairs
+from partition.cli.options import Building, pairs
 from partition.dsl import Model
 from partition.errors import UsageError, check_name
 from partition.formats import local_path, reading
@@ -24,29 +24,6 @@ _FLAGS = {  # for the arguments that read_graph's messages name
     "leave out rows": "leave out --rows",
     "drop_unlisted=True": "--drop-unlisted",
 }
-
-
-class Building(NamedTuple):
-    """The flags."""
-
-    graph: Path | None
-    columns: str | None
-    sites: Path | None
-    undirected: bool
-    settings: list[str] | None
-    data: Any = None  # whose shapes give the sizes that are not set
-    ignore_label: float | None = None
-    rows: str | None = None
-    drop_unlisted: bool = False
-
-    @property
-    def flag(self) -> str | None:
-        """One that was given, if any was."""
-        flags: dict[str, Any]
-        flags = {"--graph": self.graph, "--columns": self.columns, "--sites": self.sites}
-        flags |= {"--undirected": self.undirected, "--rows": self.rows}
-        flags |= {"--drop-unlisted": self.drop_unlisted, "--set": self.settings}
-        return next((flag for flag, given in flags.items() if given), None)
 
 
 def build(name: str, module: ModuleType, given: Building) -> Model:

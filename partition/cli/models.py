@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from partition.cli.building import Building, build
+from partition.cli.building import build
+from partition.cli.options import Building, PlanFlags
 from partition.dsl import Model
 from partition.errors import MissingError, UsageError, check_name
 from partition.formats import PLAN_FILE, local_path
@@ -66,24 +67,15 @@ def find_model(
     return Plan.load(path / PLAN_FILE if path.is_dir() else path, model), {}
 
 
-def find_plan(
-    argument: str,
-    own: str | None,
-    devices: int | None,
-    batch_size: int | None,
-    hardware: str | None,
-    dtype: str | None,
-    building: Building | None = None,
-) -> Plan:
-    """The settings that are given replace a plan's own, or a zoo model's."""
+def find_plan(argument: str, own: str | None, flags: PlanFlags, building: Building) -> Plan:
     found, usual = find_model(argument, own_model(own), building)
-    given: dict[str, Any] = {"devices": devices, "batch_size": batch_size, "dtype": dtype}
-    given["hardware"] = None if hardware is None else Hardware(hardware)
+    given = flags._asdict()
+    given["hardware"] = None if flags.hardware is None else Hardware(flags.hardware)
     if isinstance(found, Plan):
         new = changed(found, **{k: getattr(found, k) if v is None else v for k, v in given.items()})
         if new.devices != found.devices:
             print(
-                f"{argument} is planned anew for --devices {devices}, without any pins",
+                f"{argument} is planned anew for --devices {new.devices}, without any pins",
                 file=sys.stderr,
             )
         return new

@@ -1,7 +1,10 @@
 """The arguments and flags that several commands have."""
 
+from collections.abc import Callable
+from functools import update_wrapper
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, get_origin
 
 from typer import Argument, Option
 
@@ -55,42 +58,91 @@ Metrics = Annotated[
 IgnoreLabel = Annotated[
     float | None, Option(metavar="Y", help="The value that stands for no label, such as -1 or nan.")
 ]
-GraphFile = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="For gcn, gat, meshgraphnet or connectome: the graph to build on."),
-]
-Columns = Annotated[
-    str | None,
-    Option(
-        metavar="SOURCE,TARGET[,VALUE]",
-        help="--graph: a table's columns, by name or from 0.  [default: source,target]",
-    ),
-]
-Sites = Annotated[
-    Path | None,
-    Option(
-        metavar="FILE",
-        help="--graph: the sites' names, one a line, in the data's order.  [default: sorted]",
-    ),
-]
-Undirected = Annotated[
-    bool, Option("--undirected", help="--graph: each edge also goes the other way.")
-]
-MatrixRows = Annotated[
-    str | None,
-    Option(metavar="sources|targets", help="--graph: what an adjacency matrix's rows are."),
-]
-DropUnlisted = Annotated[
-    bool, Option("--drop-unlisted", help="--graph: leave out edges of sites not in --sites.")
-]
-BuildArguments = Annotated[
-    list[str] | None,
-    Option(
-        "--set",
-        metavar="NAME=VALUE",
-        help="An argument of a zoo model's build, as in blocks=3 or places=xy.npy. Repeatable.",
-    ),
-]
+
+
+class PlanFlags(NamedTuple):
+    """Those that are given replace a plan's own settings, or a zoo model's."""
+
+    devices: Devices = None
+    batch_size: BatchSize = None
+    hardware: HardwareName = None
+    dtype: Dtype = None
+
+
+class Building(NamedTuple):
+    """The flags that build a zoo model at another size or on a graph, and the data it is for."""
+
+    graph: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="For gcn, gat, meshgraphnet or connectome: the graph to build on."
+        ),
+    ] = None
+    columns: Annotated[
+        str | None,
+        Option(
+            metavar="SOURCE,TARGET[,VALUE]",
+            help="--graph: a table's columns, by name or from 0.  [default: source,target]",
+        ),
+    ] = None
+    rows: Annotated[
+        str | None,
+        Option(metavar="sources|targets", help="--graph: what an adjacency matrix's rows are."),
+    ] = None
+    sites: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="--graph: the sites' names, one a line, in the data's order.  [default: sorted]",
+        ),
+    ] = None
+    drop_unlisted: Annotated[
+        bool, Option("--drop-unlisted", help="--graph: leave out edges of sites not in --sites.")
+    ] = False
+    undirected: Annotated[
+        bool, Option("--undirected", help="--graph: each edge also goes the other way.")
+    ] = False
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="An argument of a zoo model's build, as in blocks=3 or places=xy.npy. Repeatable.",
+        ),
+    ] = None
+    data: Any = None  # whose shapes give the sizes that are not set
+    ignore_label: float | None = None
+
+    @property
+    def flag(self) -> str | None:
+        """The first that was given, if any was."""
+        flags: dict[str, Any]
+        flags = {"--graph": self.graph, "--columns": self.columns, "--sites": self.sites}
+        flags |= {"--undirected": self.undirected, "--rows": self.rows}
+        flags |= {"--drop-unlisted": self.drop_unlisted, "--set": self.settings}
+        return next((flag for flag, given in flags.items() if given), None)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a parameter that is a NamedTuple as one flag for each of its Annotated fields."""
+    parameters, groups = list[Parameter](), {}
+    for name, parameter in signature(command).parameters.items():
+        if hasattr(group := parameter.annotation, "_fields"):
+            fields = signature(group).parameters.values()
+            flags = [field for field in fields if get_origin(field.annotation) is Annotated]
+            groups[name] = group, [flag.name for flag in flags]
+            parameters += flags
+        else:
+            parameters.append(parameter)
+
+    def run(**given: Any) -> None:
+        for name, (group, flags) in groups.items():
+            given[name] = group(**{flag: given.pop(flag) for flag in flags})
+        command(**given)
+
+    flat = Signature([parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters])
+    run.__signature__ = flat  # type: ignore[attr-defined]
+    return update_wrapper(run, command, ("__name__", "__doc__"))
 
 
 def listed(given: list[str] | None) -> list[str]:

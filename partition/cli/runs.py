@@ -9,18 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import partition as pt
+from partition.cli import options
 from partition.cli.imports import import_jax
-from partition.cli.options import (
-    AsJson,
-    Datasets,
-    IgnoreLabel,
-    KernelName,
-    Metrics,
-    OwnModel,
-    RunPath,
-    Source,
-    listed,
-)
+from partition.cli.options import listed
 from partition.cli.outputs import PAGE, check_output
 from partition.errors import UsageError, whole_number
 
@@ -31,7 +22,7 @@ StoredType = Annotated[str, Option(help="Of the kernels: float32, bfloat16 or in
 
 
 def predict(
-    run: RunPath,
+    run: options.RunPath,
     data: Annotated[
         Path, Option(metavar="X.npy", help="The examples, or a source that evaluate takes.")
     ],
@@ -42,11 +33,11 @@ def predict(
         list[str] | None,
         Option(metavar="LAYERS", help="Whose results to write, with commas between them."),
     ] = None,
-    datasets: Datasets = None,
+    datasets: options.Datasets = None,
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
-    kernel: KernelName = "auto",
+    kernel: options.KernelName = "auto",
     dtype: StoredType = "float32",
-    own: OwnModel = None,
+    own: options.OwnModel = None,
 ) -> None:
     """Write a trained model's raw outputs, or a layer's."""
     import_jax()
@@ -102,15 +93,15 @@ def _save_archive(file: Any, arrays: dict[str, Any]) -> None:
 
 
 def evaluate(
-    run: RunPath,
-    data: Source,
-    metrics: Metrics = None,
-    ignore_label: IgnoreLabel = None,
-    datasets: Datasets = None,
+    run: options.RunPath,
+    data: options.Source,
+    metrics: options.Metrics = None,
+    ignore_label: options.IgnoreLabel = None,
+    datasets: options.Datasets = None,
     devices: Annotated[int, Option(help="Devices to run on.")] = 1,
     dtype: StoredType = "float32",
-    as_json: AsJson = False,
-    own: OwnModel = None,
+    as_json: options.AsJson = False,
+    own: options.OwnModel = None,
 ) -> None:
     """Measure a trained model's accuracy, or other metrics.
 
@@ -153,9 +144,9 @@ def evaluate(
 
 
 def export(
-    run: RunPath,
+    run: options.RunPath,
     out: Annotated[Path, Option(metavar="FILE", help="The file to write: .onnx or .jax.")],
-    own: OwnModel = None,
+    own: options.OwnModel = None,
 ) -> None:
     """Write a trained model as a file that runs without partition."""
     import_jax()
@@ -184,9 +175,9 @@ def report(
             file.write(runs_page(saved).encode())
 
 
-def _load(run: Path, devices: int, own: str | None, **options: Any) -> "Network":
+def _load(run: Path, devices: int, own: str | None, **loading: Any) -> "Network":
     from partition.cli.models import own_model
     from partition.runtime.mesh.devices import divide_cpu
 
     divide_cpu(whole_number("--devices", devices))
-    return pt.load(run, devices, model=own_model(own), **options)
+    return pt.load(run, devices, model=own_model(own), **loading)

@@ -2,48 +2,55 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Option
 
 import partition as pt
+from partition.cli import options
 from partition.cli.imports import import_jax
-from partition.cli.options import (
-    BatchSize,
-    BuildArguments,
-    Columns,
-    Datasets,
-    Devices,
-    DropUnlisted,
-    Dtype,
-    GraphFile,
-    HardwareName,
-    IgnoreLabel,
-    KernelName,
-    MatrixRows,
-    Metrics,
-    ModelName,
-    OwnModel,
-    Sites,
-    Source,
-    Undirected,
-    given_or,
-    listed,
-)
+from partition.cli.options import given_or, listed
 from partition.errors import whole_number
 
 
+class StrategyFlags(NamedTuple):
+    """Each is named after an argument of one strategy."""
+
+    all_reduce: Annotated[
+        str | None,
+        Option(help="sync: native (the default), ring, halving_doubling, shuffle or hierarchical."),
+    ] = None
+    n_fetch: Annotated[int | None, Option(help="downpour: steps a fetch.  [default: 1]")] = None
+    n_push: Annotated[int | None, Option(help="downpour: steps a push.  [default: 1]")] = None
+    local_learning_rate: Annotated[
+        float | None, Option(help="downpour: of a replica's own copy.  [default: 0]")
+    ] = None
+    warmup_steps: Annotated[
+        int | None, Option(help="downpour: steps that one replica takes alone.  [default: 0]")
+    ] = None
+    max_staleness: Annotated[
+        int | None, Option(help="downpour: steps that a replica may be ahead.  [default: any]")
+    ] = None
+    overlap: Annotated[
+        bool | None, Option(help="downpour: compute during fetches and pushes.  [default: overlap]")
+    ] = None
+    history: Annotated[
+        int | None, Option(help="sandblaster: pairs of vectors to keep.  [default: 10]")
+    ] = None
+
+
 def train(
-    model: ModelName,
-    data: Source,
+    *,
+    model: options.ModelName,
+    data: options.Source,
     out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run, or one to resume.")],
     strategy: Annotated[str, Option(help="sync, downpour or sandblaster.")] = "sync",
-    devices: Devices = None,
+    devices: options.Devices = None,
     replicas: Annotated[int, Option(help="Copies of the model that train together.")] = 1,
     epochs: Annotated[
         int | None, Option(help="Passes over the data, or L-BFGS iterations.")
     ] = None,
-    batch_size: BatchSize = None,
+    batch_size: options.BatchSize = None,
     optimizer: Annotated[
         str | None,
         Option(help="adagrad (the default), adam, adamw, ftrl, momentum, rmsprop or sgd."),
@@ -58,14 +65,14 @@ def train(
         str | None,
         Option(help="cross_entropy (the default), binary_cross_entropy or squared_error."),
     ] = None,
-    datasets: Datasets = None,
+    datasets: options.Datasets = None,
     validation_data: Annotated[
         str | None, Option(metavar="SOURCE", help="[default: the data's x_val and y_val]")
     ] = None,
     test_data: Annotated[
         str | None, Option(metavar="SOURCE", help="[default: the data's x_test and y_test]")
     ] = None,
-    metrics: Metrics = None,
+    metrics: options.Metrics = None,
     patience: Annotated[
         int | None,
         Option(metavar="EPOCHS", help="Stop after so many without a lower validation loss."),
@@ -73,18 +80,12 @@ def train(
     class_weight: Annotated[
         str | None, Option(metavar="W", help="balanced, or a number for each class, as in 1,5.")
     ] = None,
-    ignore_label: IgnoreLabel = None,
+    ignore_label: options.IgnoreLabel = None,
     verbose: Annotated[bool, Option(help="Show the run's progress.")] = True,
-    graph: GraphFile = None,
-    columns: Columns = None,
-    rows: MatrixRows = None,
-    sites: Sites = None,
-    drop_unlisted: DropUnlisted = False,
-    undirected: Undirected = False,
-    settings: BuildArguments = None,
+    building: options.Building,
     seed: Annotated[int, Option(help="Of the first weights and the data's order.")] = 0,
-    hardware: HardwareName = None,
-    dtype: Dtype = None,
+    hardware: options.HardwareName = None,
+    dtype: options.Dtype = None,
     backend: Annotated[str, Option(help="Where replicas run: threads or ray.")] = "threads",
     address: Annotated[
         str | None,
@@ -96,36 +97,15 @@ def train(
     checkpoint_every: Annotated[
         int | None, Option(metavar="STEPS", help="[default: each epoch, and every 10 minutes]")
     ] = None,
-    all_reduce: Annotated[
-        str | None,
-        Option(help="sync: native (the default), ring, halving_doubling, shuffle or hierarchical."),
-    ] = None,
-    n_fetch: Annotated[int | None, Option(help="downpour: steps a fetch.  [default: 1]")] = None,
-    n_push: Annotated[int | None, Option(help="downpour: steps a push.  [default: 1]")] = None,
-    local_learning_rate: Annotated[
-        float | None, Option(help="downpour: of a replica's own copy.  [default: 0]")
-    ] = None,
-    warmup_steps: Annotated[
-        int | None, Option(help="downpour: steps that one replica takes alone.  [default: 0]")
-    ] = None,
-    max_staleness: Annotated[
-        int | None, Option(help="downpour: steps that a replica may be ahead.  [default: any]")
-    ] = None,
-    overlap: Annotated[
-        bool | None, Option(help="downpour: compute during fetches and pushes.  [default: overlap]")
-    ] = None,
-    history: Annotated[
-        int | None, Option(help="sandblaster: pairs of vectors to keep.  [default: 10]")
-    ] = None,
-    kernel: KernelName = "auto",
-    own: OwnModel = None,
+    strategy_flags: StrategyFlags,
+    kernel: options.KernelName = "auto",
+    own: options.OwnModel = None,
 ) -> None:
     """Train a model, and keep the run in a folder.
 
     A zoo model brings its own defaults.
     """
     import_jax()
-    from partition.cli.building import Building
     from partition.cli.data import class_weights, source
     from partition.cli.models import find_model, own_model
     from partition.cli.strategies import choose_strategy, optimizer_and_epochs
@@ -133,25 +113,13 @@ def train(
     from partition.report.text import scores
     from partition.runtime.mesh.devices import divide_cpu, hardware_here, keep_to_cpu
 
-    chosen_strategy = choose_strategy(
-        strategy,
-        whole_number("--replicas", replicas),
-        all_reduce=all_reduce,
-        n_fetch=n_fetch,
-        n_push=n_push,
-        local_learning_rate=local_learning_rate,
-        warmup_steps=warmup_steps,
-        max_staleness=max_staleness,
-        overlap=overlap,
-        history=history,
-    )
+    replicas = whole_number("--replicas", replicas)
+    chosen_strategy = choose_strategy(strategy, replicas, **strategy_flags._asdict())
     # The user's file may start JAX, after which no CPU device can be added.
     start = keep_to_cpu if backend == "ray" else lambda each: divide_cpu(replicas * each)
     start(whole_number("--devices", given_or(devices, 1)))
     examples = source(data, datasets)
-    building = Building(
-        graph, columns, sites, undirected, settings, examples, ignore_label, rows, drop_unlisted
-    )
+    building = building._replace(data=examples, ignore_label=ignore_label)
     found, usual = find_model(model, own_model(own), building)
     batch_size = given_or(batch_size, usual.get("batch_size"))
     saved = saved_choices(found, out if resume else None)

@@ -8,12 +8,13 @@ import pytest
 from partition.models import gcn
 
 from partition.benchmark import limits
-from partition.cli.building import Building, build
+from partition.cli.building import build
+from partition.cli.options import Building
 
 
 def built(tmp_path, **flags):
     (path := tmp_path / "m.csv").write_text(",a,b,c\na,,1,1\nb,,,1\nc,,,\n")
-    return build("gcn", gcn, Building(path, None, None, False, None)._replace(**flags))
+    return build("gcn", gcn, Building(path, **flags))
 
 
 def test_rows_gives_the_direction(tmp_path):
