@@ -200,42 +200,19 @@ ffi::Error NormaliseGradient(ffi::ThreadPool pool, int32_t threads, int32_t buil
   return ffi::Error::Success();
 }
 
-auto BindNorm() { return Bind().Attr<float>("epsilon").Arg<Floats<2>>().Arg<Floats<1>>(); }
-
-using Values = Floats<3>;
-
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_sums, Sums,
-                              Bind()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Values>()
-                                  .Arg<Values>()
-                                  .Arg<Values>()
-                                  .Ret<Values>()
-                                  .Ret<Values>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_graph_dots, Dots,
-    Bind().Arg<Indices<1>>().Arg<Indices<1>>().Arg<Values>().Arg<Values>().Arg<Values>().Ret<Values>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_gather, Gather,
-                              Bind().Arg<Indices<1>>().Arg<Values>().Arg<Values>().Ret<Values>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_graph_reduce, Reduce,
-    Bind().Attr<bool>("softmax").Arg<Indices<1>>().Arg<Values>().Ret<Values>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_linear, Linear,
-    Bind().Attr<bool>("rectify").Arg<Values>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Values>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_linear_gradient, LinearGradient,
-                              Bind().Arg<Values>().Arg<Values>().Ret<Floats<2>>().Ret<Floats<1>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_row_norm, Normalise,
-                              BindNorm().Arg<Floats<1>>().Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_row_norm_gradient, NormaliseGradient,
-    BindNorm().Arg<Floats<2>>().Ret<Floats<2>>().Ret<Floats<1>>().Ret<Floats<1>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_sums, Sums, Bind(Sums));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_dots, Dots, Bind(Dots));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_gather, Gather, Bind(Gather));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_graph_reduce, Reduce, Bind(Reduce, "softmax"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_linear, Linear, Bind(Linear, "rectify"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_linear_gradient, LinearGradient, Bind(LinearGradient));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_row_norm, Normalise, Bind(Normalise, "epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_row_norm_gradient, NormaliseGradient,
+                              Bind(NormaliseGradient, "epsilon"));
 
 #pragma GCC visibility pop
 

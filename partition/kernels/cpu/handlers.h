@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <type_traits>
 
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
@@ -84,8 +85,33 @@ void ForEachPiece(Range range, int64_t split, int64_t width, float* part, float*
   if (cut < range.end) fill(Range{cut, range.end}, halo + (cut - split) * width);
 }
 
-inline auto Bind() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("threads").Attr<int32_t>("build");
+template <typename Parameter>
+constexpr bool kIsResult = false;
+template <typename Buffer>
+constexpr bool kIsResult<ffi::Result<Buffer>> = true;
+
+// Binds each parameter by its type. A number is an attribute, and takes the next of the `names`.
+template <typename Parameter, typename... Rest, typename Binding>
+auto BindEach(Binding&& binding, const char* const* names) {
+  auto bind = [&] {
+    if constexpr (std::is_arithmetic_v<Parameter>) {
+      return std::move(binding).template Attr<Parameter>(*names);
+    } else if constexpr (kIsResult<Parameter>) {
+      return std::move(binding).template Ret<std::decay_t<decltype(*std::declval<Parameter>())>>();
+    } else {
+      return std::move(binding).template Arg<Parameter>();
+    }
+  };
+  if constexpr (sizeof...(Rest) == 0) return bind();
+  else return BindEach<Rest...>(bind(), names + std::is_arithmetic_v<Parameter>);
+}
+
+// XLA's binding for a handler, from its signature and the names of its own options.
+template <typename... Parameters>
+auto Bind(ffi::Error (*)(ffi::ThreadPool, Parameters...), const char* option = nullptr,
+          const char* second_option = nullptr) {
+  const char* const names[] = {"threads", "build", option, second_option};
+  return BindEach<Parameters...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(), names);
 }
 
 }  // namespace partition

@@ -69,19 +69,13 @@ ffi::Error Transposed(ffi::ThreadPool pool, int32_t threads, int32_t build, int6
   return ffi::Error::Success();
 }
 
-auto BindPool() {
-  return Bind().Attr<bool>("largest").Arg<Indices<2>>().Arg<Floats<3>>().Arg<Floats<3>>();
-}
-
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool, PoolForward, BindPool().Ret<Floats<3>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool_gradient, PoolGradient,
-                              BindPool().Arg<Floats<3>>().Ret<Floats<3>>().Ret<Floats<3>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_transpose, Transposed,
-                              Bind().Attr<int64_t>("rows").Arg<AnyFloats>().Ret<AnyFloats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool, PoolForward, Bind(PoolForward, "largest"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_pool_gradient, PoolGradient, Bind(PoolGradient, "largest"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_transpose, Transposed, Bind(Transposed, "rows"));
 
 #pragma GCC visibility pop
 

@@ -32,8 +32,8 @@ ffi::Error Held(ffi::ThreadPool, int32_t, int32_t, AnyFloats x, ffi::Result<AnyF
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_huge_pages, HugePages, Bind().Ret<Floats<1>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_held, Held, Bind().Arg<AnyFloats>().Ret<AnyFloats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_huge_pages, HugePages, Bind(HugePages));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_held, Held, Bind(Held));
 
 #pragma GCC visibility pop
 

@@ -174,39 +174,17 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   return ffi::Error::Success();
 }
 
-auto BindProduct() { return Bind().Attr<bool>("batch_first").Arg<Entries>().Arg<Indices<1>>(); }
-
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_forward, Forward,
-                              BindProduct()
-                                  .Attr<bool>("rectify")
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Floats<3>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Floats<2>>()
-                                  .Ret<Floats<3>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    partition_input_gradient, InputGradient,
-    BindProduct().Arg<AnyFloats>().Arg<Floats<3>>().Ret<ffi::AnyBuffer>().Ret<Floats<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_forward, Forward, Bind(Forward, "batch_first", "rectify"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_input_gradient, InputGradient,
+                              Bind(InputGradient, "batch_first"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_ragged_input_gradient, RaggedInputGradient,
-                              Bind()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Indices<1>>()
-                                  .Arg<Floats<3>>()
-                                  .Arg<Floats<3>>()
-                                  .Ret<Floats<3>>()
-                                  .Ret<Floats<3>>());
+                              Bind(RaggedInputGradient));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_weight_gradient, WeightGradient,
-                              BindProduct()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Floats<3>>()
-                                  .Arg<Floats<3>>()
-                                  .Ret<AnyFloats>()
-                                  .Ret<Floats<2>>());
+                              Bind(WeightGradient, "batch_first"));
 
 #pragma GCC visibility pop
 
