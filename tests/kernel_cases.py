@@ -14,7 +14,8 @@ def kernel(name, threads=3, block_bytes=5000):
     portable = Portable(Chip(block_bytes))
     if name == "cuda":
         return KernelBackend(portable, name, accelerator=CHIPS["gpu"], card=stand_in.card())
-    cpu = portable if name == "xla" else Native(name.removeprefix("native-"), threads)
+    build = name.removeprefix("native-")
+    cpu = portable if name == "xla" else Native(portable.chip, build=build, threads=threads)
     return KernelBackend(cpu, name)
 
 

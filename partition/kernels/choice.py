@@ -1,4 +1,4 @@
-"""Which implementation runs: by the user's wish, by what was built, and by the target platform."""
+"""Which implementation runs: by what the user asks for, what was built, and the platform."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -17,14 +17,14 @@ from partition.kernels.cpu.backend import Native
 from partition.kernels.cuda.backend import Cuda
 from partition.kernels.cuda.card import Card, find_card
 from partition.kernels.portable.backend import Portable
-from partition.kernels.protocol import Arithmetic, KernelCosts
+from partition.kernels.protocol import KernelCosts
 
 
 @dataclass(frozen=True)
 class KernelBackend:
     """One implementation for CPUs and one for the rest. Lowering keeps the one for its target."""
 
-    cpu: Arithmetic
+    cpu: Portable
     name: str  # of the one that the mesh's own devices run
     dtype: str = "float32"  # in which values are kept. Accelerators also multiply in it
     accelerator: Chip = CHIPS["tpu"]  # whose blocks fit any other, unless the mesh is of GPUs
@@ -48,7 +48,7 @@ class KernelBackend:
 
     def run(self, call: str, *operands: Any, **options: Any) -> Any:
         if self.card:
-            cuda: Arithmetic = Cuda(self.accelerator, self.dtype, card=self.card)
+            cuda = Cuda(self.accelerator, self.dtype, card=self.card)
             return getattr(cuda, call)(*operands, **options)
         return lax.platform_dependent(
             *operands,
@@ -61,22 +61,20 @@ def choose_kernel(name: str, mesh: Mesh | AbstractMesh, dtype: str = "float32") 
     """The kernel called `name`. CPU devices share the machine's cores, so each gets its share."""
     builds = {f"native-{build}": build for build in native.builds()}
     check_name("kernel", name, ["auto", "xla", "cuda", *builds])
+    cpu = Portable(CHIPS["cpu"])
     if name == "cuda":
-        return KernelBackend(Portable(CHIPS["cpu"]), name, dtype, CHIPS["gpu"], find_card(mesh))
+        return KernelBackend(cpu, name, dtype, CHIPS["gpu"], find_card(mesh))
     platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else None
     on_cpu, accelerator = platform == "cpu", CHIPS["gpu" if platform == "gpu" else "tpu"]
     if name == "auto":
         name = next(iter(builds), "xla")
         if on_cpu and not builds:
             _say_portable()
-    if name == "xla":
-        return KernelBackend(Portable(CHIPS["cpu"]), name, dtype, accelerator, on_cpus=on_cpu)
-    spans = isinstance(mesh, Mesh) and mesh.is_multi_process
-    sharing = len(mesh.local_devices) if spans else mesh.size
-    threads = max(1, cores() // sharing)
-    return KernelBackend(
-        Native(builds[name], threads), name if on_cpu else "xla", dtype, accelerator, on_cpus=on_cpu
-    )
+    if name != "xla":
+        spans = isinstance(mesh, Mesh) and mesh.is_multi_process
+        sharing = len(mesh.local_devices) if spans else mesh.size
+        cpu = Native(cpu.chip, build=builds[name], threads=max(1, cores() // sharing))
+    return KernelBackend(cpu, name if on_cpu else "xla", dtype, accelerator, on_cpus=on_cpu)
 
 
 def kernel_for_cpu(name: str) -> str:

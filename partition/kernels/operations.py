@@ -119,9 +119,8 @@ def transpose(backend: KernelBackend, x: Array, leading: int = 1) -> Array:
     there, back = (
         partial(backend.run, "transpose", leading=n) for n in (leading, x.ndim - leading)
     )
-    return linear(
-        there, back, x, like=lambda: jnp.transpose(x, (*range(leading, x.ndim), *range(leading)))
-    )
+    axes = *range(leading, x.ndim), *range(leading)
+    return linear(there, back, x, like=lambda: jnp.transpose(x, axes))
 
 
 def repeated(x: Array, count: int, axis: int) -> Array:

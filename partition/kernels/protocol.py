@@ -1,77 +1,9 @@
-"""What a back end supplies: its arithmetic, and what that costs. The costs need no JAX."""
-
-from __future__ import annotations
+"""What a back end says of its costs, which needs no JAX. `Portable` lists the arithmetic."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-
-if TYPE_CHECKING:
-    from jax import Array
-
-    from partition.kernels.buffers import Buffer
-    from partition.kernels.ragged import End, Ragged, Table
+from typing import Any, NamedTuple, Protocol
 
 NARROW = "bfloat16", "int8"  # the types of weights that only `forward` takes
-
-
-class Arithmetic(Protocol):
-    """Results are float32. `inputs` and `rows` are the sites of a part and of a halo apart.
-
-    The first three are the gradients of Σ y·(w x + bias) by y, by x, and by w and the bias.
-    """
-
-    def forward(
-        self, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
-    ) -> Array: ...
-
-    def input_gradient(
-        self, table: Table, w: Array, dy: Array, *, inputs: tuple[int, ...], batch_first: bool
-    ) -> Buffer: ...
-
-    def weight_gradient(
-        self, table: Table, x: Buffer, dy: Array, *, shape: tuple[int, ...], batch_first: bool
-    ) -> tuple[Array, Array]: ...
-
-    def dense(self, a: Array, b: Array, *, sums: str) -> Array: ...
-
-    def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array: ...
-
-    def linear_gradient(self, x: Array, dy: Array) -> tuple[Array, Array]: ...
-
-    def row_norm(self, x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array: ...
-
-    def row_norm_gradient(
-        self, x: Array, scale: Array, dy: Array, *, epsilon: float
-    ) -> tuple[Array, ...]: ...
-
-    def propagate(
-        self, graph: Ragged, x: Buffer, w: Array, *, rows: tuple[int, ...], backwards: bool
-    ) -> Buffer: ...
-
-    def propagation_gradient(
-        self, graph: Ragged, x: Buffer, dy: Array, *, shape: tuple[int, ...]
-    ) -> Array: ...
-
-    def gather(self, sites: Array, x: Buffer) -> Array: ...
-
-    def aggregate(self, end: End, e: Array, *, rows: tuple[int, ...]) -> Buffer: ...
-
-    def largest(self, targets: End, e: Array) -> Array: ...
-
-    def softmax(self, targets: End, e: Array) -> Array: ...
-
-    def pool(self, table: Array, x: Buffer, *, largest: bool) -> Array: ...
-
-    def pool_gradient(
-        self, table: Array, x: Buffer | None, dy: Array, *, inputs: tuple[int, ...]
-    ) -> Buffer: ...
-
-    def transpose(self, x: Array, *, leading: int) -> Array: ...
-
-    def held(self, x: Array) -> Array:
-        """`x`, as an array in memory, which XLA does not compute anew."""
-
-    def huge_pages(self) -> Array: ...
 
 
 class ProductSizes(NamedTuple):

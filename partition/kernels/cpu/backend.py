@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any
 
@@ -15,28 +15,14 @@ from jax import Array
 from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, of_pieces, pieces
 from partition.kernels.libraries import built_library
 from partition.kernels.order import after
+from partition.kernels.portable.backend import Portable
 from partition.kernels.ragged import End, Ragged, Table
 from partition.kernels.varying import vary_like
 
-_CALLS = (
-    "forward",
-    "input_gradient",
-    "ragged_input_gradient",
-    "weight_gradient",
-    "pool",
-    "pool_gradient",
-    "transpose",
-    "graph_sums",
-    "graph_dots",
-    "graph_gather",
-    "graph_reduce",
-    "linear",
-    "linear_gradient",
-    "row_norm",
-    "row_norm_gradient",
-    "held",
-    "huge_pages",
-)
+_PRODUCTS = "forward", "input_gradient", "ragged_input_gradient", "weight_gradient"
+_ON_GRAPHS = "graph_sums", "graph_dots", "graph_gather", "graph_reduce"
+_ON_ROWS = "linear", "linear_gradient", "row_norm", "row_norm_gradient"
+_OTHERS = "pool", "pool_gradient", "transpose", "held", "huge_pages"
 
 
 @cache
@@ -44,7 +30,7 @@ def builds() -> tuple[str, ...]:
     """The instruction sets that were built and that this processor runs, fastest first."""
     if not (library := built_library("cpu")):
         return ()
-    for call in _CALLS:
+    for call in (*_PRODUCTS, *_ON_GRAPHS, *_ON_ROWS, *_OTHERS):
         handler = jax.ffi.pycapsule(getattr(library, f"partition_{call}"))
         jax.ffi.register_ffi_target(f"partition_{call}", handler, platform="cpu")
     library.partition_build_name.restype = ctypes.c_char_p
@@ -60,7 +46,8 @@ def spin(multiply_adds: int) -> None:
 
 
 @dataclass(frozen=True)
-class Native:
+class Native(Portable):
+    _: KW_ONLY
     build: str
     threads: int
 
@@ -97,15 +84,10 @@ class Native:
     def weight_gradient(
         self, table: Table, x: Buffer, dy: Array, *, shape: tuple[int, ...], batch_first: bool
     ) -> tuple[Array, Array]:
-        shapes, operands = (
-            [shape, dy.shape[:2]],
-            (*_rows(table), *_readable(x, batch_first, dy), dy),
-        )
+        shapes = [shape, dy.shape[:2]]
+        operands = *_rows(table), *_readable(x, batch_first, dy), dy
         dw, dbias = self._call("weight_gradient", shapes, *operands, batch_first=batch_first)
         return dw, dbias
-
-    def dense(self, a: Array, b: Array, *, sums: str) -> Array:
-        return jnp.einsum(sums, a.astype(np.float32), b.astype(np.float32))
 
     def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array:
         shapes, bias = [(len(x), w.shape[1], x.shape[2])], w[0, :0] if bias is None else bias

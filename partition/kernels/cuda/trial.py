@@ -102,11 +102,8 @@ class _Problem:
             return rng.integers(-2, 3, shape, np.int8).astype(np.float32)
 
         matrix = (workload.channels, workload.features)[:: -1 if workload.transposed else 1]
-        x, self.workload, self.ends = (
-            draw(sites, workload.channels, workload.batch),
-            workload,
-            (row, read),
-        )
+        self.workload, self.ends = workload, (row, read)
+        x = draw(sites, workload.channels, workload.batch)
         self.operands = jax.device_put(
             (
                 schedule(row, read, rows, sites),
@@ -120,10 +117,8 @@ class _Problem:
     @classmethod
     def like(cls, workload: Workload) -> "_Problem":
         """A sliding window with as many connections to a row, on as many rows as are quick."""
-        taps, weights = (
-            math.ceil(workload.connections / workload.rows),
-            workload.channels * workload.features,
-        )
+        taps = math.ceil(workload.connections / workload.rows)
+        weights = workload.channels * workload.features
         site = max(workload.channels, workload.features) * workload.batch
         taps = max(1, min(taps, _TIMED_VALUES // max(weights, site)))
         rows = max(1, min(workload.rows, _TIMED_VALUES // max(taps * weights, site, 16 * taps)))
@@ -162,9 +157,8 @@ class _Problem:
 
 def _check(card: Card, workload: Workload, tile: Tile) -> None:
     """On two groups, with a hub and a halo, and over two stages where that is small enough."""
-    largest = max(workload.channels, workload.features) * max(
-        workload.batch, min(workload.channels, workload.features)
-    )
+    fewer, more = sorted((workload.channels, workload.features))
+    largest = more * max(workload.batch, fewer)
     sites = max(2, min(tile.sites + 3, _CHECKED_VALUES // largest))
     mask = np.random.default_rng(0).random((GROUP + 1, sites)) < 0.2
     mask[1] = True

@@ -13,7 +13,7 @@ from partition.hardware.chips import CHIPS, folded
 from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, add_at, divided, joined, take
 from partition.kernels.portable import norms
-from partition.kernels.portable.costs import graph_block, window_block
+from partition.kernels.portable.costs import graph_block
 from partition.kernels.portable.graphs import PortableGraphs
 from partition.kernels.ragged import Ragged, Table
 from partition.kernels.varying import zeros
@@ -21,8 +21,12 @@ from partition.kernels.varying import zeros
 
 @dataclass(frozen=True)
 class Portable(PortableGraphs):
-    """A window's products are plain matrix products: one for each site, or one for a shared kernel.
+    """Every call of a back end. The others inherit from it, and override what they do quicker.
 
+    `forward`, `input_gradient` and `weight_gradient` are the gradients of Σ y·(w x + bias) by y, by
+    x, and by w and the bias. `inputs` and `rows` count the sites of a part and of its halo.
+
+    A window's products are plain matrix products: one for each site, or one for a shared kernel.
     Weights are sliced in their `folded` shape. The compiler cancels that against the caller's
     unfolding, so that only a block is ever laid out with short last axes.
     """
@@ -57,10 +61,9 @@ class Portable(PortableGraphs):
     def _blocks(
         self, table: Array, channels: int, columns: int, body: Callable[..., Any], carry: Any
     ) -> Any:
+        """`columns` is the larger of the batch and the features."""
         sites, taps = table.shape
-        return for_blocks(
-            sites, window_block(self.chip, sites, taps, channels, columns), body, carry
-        )
+        return for_blocks(sites, self.chip.block(sites, taps, channels, columns), body, carry)
 
     def _connections(
         self, shape: tuple[int, ...], batch: int, body: Callable[[Block, Any], Any], carry: Array
@@ -118,9 +121,8 @@ class Portable(PortableGraphs):
         channels, features, batch = *w.shape[-2:], dy.shape[2]
         dx = zeros((sum(inputs), channels, batch), dy)
         if isinstance(table, Ragged):
-            return divided(
-                self._send(w, dy, table.targets, table.sources, dx, "ecf,efb->ecb"), inputs
-            )
+            dx = self._send(w, dy, table.targets, table.sources, dx, "ecf,efb->ecb")
+            return divided(dx, inputs)
         times = self._times(w, "f")
 
         def body(block: Block, dx: Array) -> Array:
@@ -200,6 +202,7 @@ class Portable(PortableGraphs):
         return x.transpose(*range(leading, x.ndim), *range(leading))
 
     def held(self, x: Array) -> Array:
+        """`x`, as an array in memory, which XLA does not compute anew."""
         return lax.optimization_barrier(x)
 
     def huge_pages(self) -> Array:

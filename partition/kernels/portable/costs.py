@@ -10,11 +10,6 @@ from partition.kernels.protocol import ProductSizes, Workspace
 _MOST_SPARE = 2.5  # parts of unlike shapes, as on three devices, need a box of twice their size
 
 
-def window_block(chip: Chip, sites: int, taps: int, channels: int, columns: int) -> int:
-    """The sites in a block. `columns` is the larger of the batch and the features."""
-    return chip.block(sites, taps, channels, columns)
-
-
 def graph_block(chip: Chip, connections: int, channels: int, features: int, batch: int) -> int:
     """The connections in a block, so that a hub costs no more than its own."""
     return chip.block(connections, channels + features, max(batch, features))
@@ -46,6 +41,6 @@ class PortableCosts:
             values = size * chip.values(channels + features, columns)
             return Workspace(values, looped=size < connections)
         taps = connections // sites
-        size = window_block(chip, sites, taps, channels, columns)
+        size = chip.block(sites, taps, channels, columns)
         weights = (size < sites and not product.shared) * chip.values(taps, channels, features)
         return Workspace(size * (chip.values(taps, channels, batch) + weights), looped=size < sites)
