@@ -2,7 +2,8 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -24,6 +25,15 @@ class TrainingError(RuntimeError):
 
 class ClusterError(TrainingError):
     """A cluster has lost more than a run can make up for, or has no room for it."""
+
+
+@contextmanager
+def prefixed(place: object) -> Iterator[None]:
+    """Puts the place before the message of any `UsageError`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
 def whole_number(place: str, value: Any, least: int = 1, most: int | None = None) -> int:

@@ -54,9 +54,8 @@ def to_flax(model: Model, weights: Mapping[str, Mapping[str, Any]]) -> dict[str,
         for name, array in arrays.items():
             if name == "kernel" and (node := locals_.get(layer)):
                 array = np.moveaxis(array, -2, len(node.grid)).reshape(_flax_shape(node))
-            collection = (
-                "batch_stats" if name in model.dataflow.running.get(layer, ()) else "params"
-            )
+            running = name in model.dataflow.running.get(layer, ())
+            collection = "batch_stats" if running else "params"
             variables.setdefault(collection, {}).setdefault(layer, {})[name] = array
     return variables
 

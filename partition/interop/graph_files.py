@@ -176,10 +176,8 @@ def _metis(text: str) -> _Graph:
             f"its header promises {nodes:,} nodes, and it has {len(lines):,} lines for them; a "
             f"blank line is a node too, and the limit is {MOST_SITES:,}"
         )
-    first, step = (
-        bool(form // 100) + bool(form // 10 % 10) * max(constraints, 1),
-        1 + bool(form % 10),
-    )
+    first = bool(form // 100) + bool(form // 10 % 10) * max(constraints, 1)
+    step = 1 + bool(form % 10)
     graph = _Graph([], [], [] if step == 2 else None, range(1, nodes + 1), range(1, nodes + 1))
     for node, (number, entries) in enumerate(lines, 1):
         neighbours = entries[first::step]

@@ -10,11 +10,11 @@ import numpy as np
 
 from partition.dsl import Conv, ConvTranspose, Model
 from partition.dsl.inputs import Weights, check_weights
-from partition.errors import UsageError, check_name
+from partition.errors import UsageError, check_name, prefixed
 from partition.formats import PathLike, local_path, open_hdf5, parse_json, reading
 from partition.interop.keras_checks import as_in_keras, check_activation, check_defaults
 from partition.interop.keras_graphs import KerasLayer, described_layers
-from partition.interop.keras_models import Translation, in_layer
+from partition.interop.keras_models import Translation
 from partition.interop.keras_stores import by_name, by_position
 from partition.interop.keras_weights import convert
 from partition.ir.connectivity import Window
@@ -48,10 +48,8 @@ def from_keras(path: PathLike, *, model: Model | None = None) -> tuple[Model, We
         else:
             file = stack.enter_context(open_hdf5(path))
             description = file.attrs.get("model_config", "null")
-        try:
+        with prefixed(path):
             return _read(file.get("model_weights", file), parse_json(description), model)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
 
 
 def _read(stored: Any, description: Any, model: Model | None) -> tuple[Model, Weights]:
@@ -76,7 +74,7 @@ def _read(stored: Any, description: Any, model: Model | None) -> tuple[Model, We
     for node in model.dataflow.layers:
         if layers and node.weights:
             check_name("the file's layers", node.name, layers)
-        with in_layer(node.name):
+        with prefixed(f"layer {node.name!r}"):
             if given:
                 check_activation(layers, node)
             if not node.weights:

@@ -12,22 +12,10 @@ from partition.dsl.arguments import JaxFunction
 from partition.dsl.calls import Layer
 from partition.dsl.grids import window
 from partition.errors import UsageError, check_name
+from partition.interop.keras_graphs import Config
 from partition.ir.nodes import Shape
 
-Config = dict[str, Any]
-
-_SAME_NAME = (
-    "elu",
-    "mish",
-    "relu",
-    "relu6",
-    "selu",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "swish",
-    "tanh",
-)
+_SAME_NAME = "elu", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "softplus", "swish", "tanh"
 _ACTIVATIONS = {name: name for name in _SAME_NAME} | {"linear": None, "softsign": "soft_sign"}
 
 

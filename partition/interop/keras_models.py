@@ -2,37 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from partition.dsl import (
-    Activation,
-    Dense,
-    Dropout,
-    Flatten,
-    Input,
-    Model,
-    Rescale,
-    Reshape,
-    Upsample,
-)
+from partition import dsl
 from partition.dsl.calls import Layer, Symbol, expansion
-from partition.errors import UsageError
+from partition.errors import UsageError, prefixed
 from partition.interop.keras_graphs import KerasLayer, flattened
 from partition.interop.keras_layers import Config, translate
 from partition.ir.nodes import Node
 
-
-@contextmanager
-def in_layer(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"layer {name!r}: {error}") from None
+_KEEP_ORDER = dsl.Activation, dsl.Dropout, dsl.Flatten, dsl.Rescale
 
 
 class Translation:
@@ -52,7 +34,7 @@ class Translation:
         read = {name for layer in layers for name in layer.sources}
         for kind, config, sources, _ in layers:
             name = config["name"]
-            with in_layer(name):
+            with prefixed(f"layer {name!r}"):
                 if kind == "InputLayer":
                     self._add_input(name, config)
                 else:
@@ -64,14 +46,14 @@ class Translation:
             )
         ends = {name: self._values[name] for name in outputs}
         starts: list[Any] = [self._values[name] for name in inputs]
-        self.model = Model(starts, ends if len(ends) > 1 else ends[outputs[0]])
+        self.model = dsl.Model(starts, ends if len(ends) > 1 else ends[outputs[0]])
 
     def _add_input(self, name: str, config: Config) -> None:
         shape = tuple((config.get("batch_input_shape") or config["batch_shape"])[1:])
         if None in shape:
             raise UsageError(f"its shape is {shape}; save the model with a fixed input shape")
         shape = (*shape[1:], shape[0]) if self.channels_first else shape
-        self._values[name], self._nodes[name] = Input(shape, name), Node(name, shape)
+        self._values[name], self._nodes[name] = dsl.Input(shape, name), Node(name, shape)
 
     def _add_layer(
         self, name: str, kind: str, config: Config, sources: list[str], ends: bool
@@ -89,9 +71,9 @@ class Translation:
         layer = translate(kind, config, shape, 1 if moved else len(shape))
         if kind.startswith("Global"):
             vector = self._add(f"{name}/vector", layer, sources)
-            layer, sources = Reshape((*[1] * len(shape[:-1]), shape[-1])), [vector]
+            layer, sources = dsl.Reshape((*[1] * len(shape[:-1]), shape[-1])), [vector]
             if not config.get("keepdims"):
-                layer, sources = Flatten(), [self._add(f"{name}/pool", layer, sources)]
+                layer, sources = dsl.Flatten(), [self._add(f"{name}/pool", layer, sources)]
             self._add(name, layer, sources)
             return
         merges = kind in ("Add", "Multiply")
@@ -99,18 +81,17 @@ class Translation:
         if kind == "Reshape" and self.channels_first and len(self._nodes[name].shape) > 1:
             raise UsageError("it makes a channels-first grid; use channels_last in Keras")
 
-        if isinstance(layer, Flatten) and moved and config["data_format"] != "channels_first":
+        if isinstance(layer, dsl.Flatten) and moved and config["data_format"] != "channels_first":
             positions = np.arange(np.prod(shape)).reshape(shape[-1], -1)
             self._orders[name] = positions.T.ravel()
         elif self._orders.keys() & sources:
-            if not isinstance(layer, Dense | Activation | Dropout | Flatten | Rescale):
+            if not isinstance(layer, (dsl.Dense, *_KEEP_ORDER)):
                 raise UsageError(
                     "it reads a flattened channels-first grid, which only a Dense can; write the "
                     "model with partition's layers, and reorder that layer's weights yourself"
                 )
-            (self.rows if isinstance(layer, Dense) else self._orders)[name] = self._orders[
-                sources[0]
-            ]
+            orders = self.rows if isinstance(layer, dsl.Dense) else self._orders
+            orders[name] = self._orders[sources[0]]
 
     def _broadcast(self, name: str, kind: str, sources: list[str]) -> list[str]:
         """Keras repeats a value of one site for all sites, as we do a vector."""
@@ -124,10 +105,10 @@ class Translation:
                 )
             if tuple(own) != grid and math.prod(own) == 1:
                 if kind == "Multiply" and grid == (features,):  # we would take it as a line too
-                    x = self._add(f"{name}/site_{i}", Reshape((1, features)), [x])
-                    x = self._add(f"{name}/line_{i}", Upsample(grid), [x])
+                    x = self._add(f"{name}/site_{i}", dsl.Reshape((1, features)), [x])
+                    x = self._add(f"{name}/line_{i}", dsl.Upsample(grid), [x])
                 elif own:
-                    x = self._add(f"{name}/vector_{i}", Flatten(), [x])
+                    x = self._add(f"{name}/vector_{i}", dsl.Flatten(), [x])
             found.append(x)
         return found
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from partition.dsl.description import describe, restore
 from partition.dsl.models import Model
-from partition.errors import UsageError
+from partition.errors import prefixed
 from partition.formats import Format, reading, writing
 from partition.hardware.presets import in_full
 from partition.ir.dataflow import LayerNode
@@ -39,7 +39,7 @@ def read_plan(path: Path, model: Model | None) -> Plan:
     with reading(path, "a saved plan"):
         saved = _FORMAT.parse(path.read_bytes(), path)
         found = restore(saved["model"], model, str(path))
-        try:
+        with prefixed(path):
             settings = Settings.checked(found, *(saved[key] for key in Settings._fields))
             choices: dict[str, Choice] = {}
 
@@ -49,5 +49,3 @@ def read_plan(path: Path, model: Model | None) -> Plan:
                 return choices.setdefault(node.name, choice)
 
             return Plan(found, settings, decide)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
