@@ -2,5 +2,3 @@
 
 from partition.benchmark.cores import all_devices
 from partition.benchmark.scores import BenchOptions, bench
-
-__all__ = ["BenchOptions", "all_devices", "bench"]

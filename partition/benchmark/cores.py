@@ -21,8 +21,8 @@ def all_devices(wanted: int | None) -> int:
 
 @contextmanager
 def only_cores(count: int) -> Iterator[None]:
-    """Confines all threads of this process, where the system can: on Linux."""
-    if count >= cores() or not hasattr(os, "sched_setaffinity"):
+    """Confines all threads of a process that computes on CPUs, where the system can: on Linux."""
+    if jax.default_backend() != "cpu" or count >= cores() or not hasattr(os, "sched_setaffinity"):
         yield
         return
     allowed = os.sched_getaffinity(0)

@@ -28,7 +28,7 @@ class StepWork(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A second."""
+    """The most arithmetic and memory traffic in one second."""
 
     flops: float
     bytes: float

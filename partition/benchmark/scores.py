@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -54,17 +53,14 @@ def bench(
     facts = {"model": name, "build": build, "parameters": model.num_parameters}
     facts |= {"batch_size": options.batch_size, "dtype": options.dtype}
     facts |= {"flops_per_example": step_work(plans[0]).flops / options.batch_size}
-    facts |= {
-        "platform": device.platform,
-        "device_kind": device.device_kind,
-        "jax": jax.__version__,
-    }
+    facts |= {"platform": device.platform, "device_kind": device.device_kind}
+    facts["jax"] = jax.__version__
     return facts | rows[-1] | {"scaling": rows, "training": learning}
 
 
 def _throughput(plan: Plan, options: BenchOptions) -> dict[str, Any]:
     on_cpu, work = jax.default_backend() == "cpu", step_work(plan)
-    with only_cores(plan.devices) if on_cpu else nullcontext():
+    with only_cores(plan.devices):
         used, before = cores() if on_cpu else None, measure_limits(plan.devices, plan.dtype)
         step, kernel = time_steps(plan, options.seconds, options.kernel)
         limits = before.or_higher(measure_limits(plan.devices, plan.dtype))
@@ -92,7 +88,7 @@ def _learn(plan: Plan, options: BenchOptions) -> dict[str, Any]:
         if options.accuracy is not None and reached >= options.accuracy:
             run.stop()
 
-    with only_cores(plan.devices) if jax.default_backend() == "cpu" else nullcontext():
+    with only_cores(plan.devices):
         history = train(plan, options.data, on_epoch=watch, **options.training or {}).history
     best, last = max(line["test_accuracy"] for line in history), history[-1]
     target = best if options.accuracy is None else options.accuracy

@@ -3,17 +3,17 @@
 import statistics
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from partition.data import Examples, Position
 from partition.planning.plans import Plan
 from partition.training.capacity import check_capacity
-from partition.training.server import Threads
 from partition.training.stepping.touched import with_pulled
-from partition.training.strategies import start
 from partition.training.strategies.sync import Sync
-from partition.verification.probe import probe_job, random_ids
+from partition.verification.probe import probe_batch, probe_job
+from partition.workers.threads import Threads
 
 _WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 1, 3, 5000
 
@@ -22,14 +22,9 @@ class _OneBatch:
     """The same examples whatever is asked for, so that a long run takes no more memory."""
 
     def __init__(self, plan: Plan) -> None:
-        rng, size = np.random.default_rng(0), plan.batch_size
-        self._length = size * _MOST_STEPS
-        self._arrays = {
-            x.name: random_ids(x, size)
-            if x.sparse
-            else rng.integers(2, size=(size, *x.shape), dtype=np.uint8)
-            for x in plan.dataflow.inputs
-        }
+        bits = partial(np.random.default_rng(0).integers, 0, 2, dtype=np.uint8)
+        self._arrays = probe_batch(plan, plan.batch_size, bits).arrays
+        self._length = plan.batch_size * _MOST_STEPS
 
     def __len__(self) -> int:
         return self._length
@@ -43,7 +38,7 @@ def time_steps(plan: Plan, seconds: float, kernel: str = "auto") -> tuple[float,
     examples = Examples(_OneBatch(plan), plan.dataflow, "", None)
     job = with_pulled(replace(probe_job(plan, kernel), examples=examples))
     check_capacity(plan, Sync(), job.optimizer, ())
-    trainer, ends = start(Sync(), job, Threads(1, plan.devices)), list[float]()
+    trainer, ends = Sync()._start(job, Threads(1, plan.devices)), list[float]()
 
     def enough() -> bool:
         return len(ends) > _WARM_STEPS + _LEAST_STEPS and ends[-1] - ends[_WARM_STEPS] >= seconds

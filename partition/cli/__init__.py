@@ -1,5 +1,3 @@
 """The `partition` command: a thin layer over the Python interface."""
 
 from partition.cli.app import main
-
-__all__ = ["main"]

@@ -6,15 +6,3 @@ from partition.data.labels import Labels
 from partition.data.libsvm_files import is_libsvm
 from partition.data.npy import read_array
 from partition.data.sources import held_out, open_data
-
-__all__ = [
-    "Batch",
-    "Batches",
-    "Examples",
-    "Labels",
-    "Position",
-    "held_out",
-    "is_libsvm",
-    "open_data",
-    "read_array",
-]

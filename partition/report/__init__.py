@@ -5,14 +5,3 @@ from partition.report.page import plan_page
 from partition.report.runs_html import runs_page
 from partition.report.runs_terminal import runs_view
 from partition.report.terminal import plan_html, plan_text, plan_view, show
-
-__all__ = [
-    "bench_view",
-    "plan_html",
-    "plan_page",
-    "plan_text",
-    "plan_view",
-    "runs_page",
-    "runs_view",
-    "show",
-]

@@ -67,15 +67,9 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
         points = [at(devices, way["speedup"]) for devices, way in ways]
         wide = 'stroke-width="7" opacity=".45"' if name == "recommended" else 'stroke-width="2"'
         style = f'fill="none" stroke="{_COLOURS[i]}" {wide}'
-        shapes += [
-            _line(points, style),
-            _line([(left + 140 * i, 10), (left + 140 * i + 18, 10)], style),
-        ]
-        shapes.append(
-            _text(
-                left + 140 * i + 24, 14, name.replace("_", " ").replace("recommended", "chosen mix")
-            )
-        )
+        key, title = left + 140 * i, name.replace("_", " ").replace("recommended", "chosen mix")
+        shapes += [_line(points, style), _line([(key, 10), (key + 18, 10)], style)]
+        shapes.append(_text(key + 24, 14, title))
         for (x, y), (devices, way) in zip(points, ways, strict=True):
             fill = f'fill="{_COLOURS[i]}"' if way["fits"] else 'class="hollow"'
             tip = f"<title>{devices:,} devices: {way['speedup']:,.1f} times</title>"

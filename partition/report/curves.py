@@ -30,9 +30,8 @@ class Scale(NamedTuple):
     logarithmic: bool = False
 
     def share(self, value: float) -> float:
-        return ((math.log10(value) if self.logarithmic else value) - self.low) / (
-            self.high - self.low
-        )
+        place = math.log10(value) if self.logarithmic else value
+        return (place - self.low) / (self.high - self.low)
 
 
 class Chart(NamedTuple):

@@ -195,10 +195,8 @@ class Network(nnx.Module):
         flow = self.program.plan.dataflow
         inputs = self._named(x)
         total = next(iter(inputs.values())).shape[0]
-        size = whole_number(
-            "batch_size", self.plan.batch_size if batch_size is None else batch_size
-        )
-        size = max(1, min(size, total))
+        size = self.plan.batch_size if batch_size is None else batch_size
+        size = max(1, min(whole_number("batch_size", size), total))
         ends = self.program.plan.step.outputs
         outputs = {name: np.empty((total, *flow.nodes[name].shape), np.float32) for name in ends}
         for start in range(0, total, size):
@@ -257,9 +255,8 @@ class Network(nnx.Module):
 
     def set_weights(self, weights: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes what `get_weights` gives, or any part of it. A mistake changes nothing."""
-        for layer, arrays in check_weights(
-            "set_weights", self.program.plan.dataflow, weights
-        ).items():
+        checked = check_weights("set_weights", self.program.plan.dataflow, weights)
+        for layer, arrays in checked.items():
             self._set_layer(layer, arrays)
 
     def save(self, path: PathLike) -> None:
@@ -320,17 +317,8 @@ def with_weights(plan: Plan, weights: Weights, seed: int, **options: Any) -> Net
     return network
 
 
-def get_layer(network: Network, layer: str) -> dict[str, np.ndarray]:
-    return network._get_layer(layer)
-
-
-def set_layer(network: Network, layer: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Without any check."""
-    network._set_layer(layer, arrays)
-
-
 def share_cores(network: Network, networks: int) -> None:
-    """With others, so that this many compute on the machine at once."""
+    """Limits its threads, so that this many networks can compute on the machine at once."""
     program = network.program
     network.program = replace(program, backend=program.backend.shared_by(networks))
 

@@ -56,8 +56,8 @@ class Checkpoint:
 
     def group(self, name: str) -> Mapping[str, np.ndarray]:
         """Its arrays are read when they are asked for."""
-        entries = {key[1]: entry for key, entry in self._entries.items() if key[0] == name}
-        return _Group(entries, self._array)
+        own = {key: entry for (group, key), entry in self._entries.items() if group == name}
+        return OnDemand({key: partial(self._array, entry) for key, entry in own.items()})
 
     def _array(self, entry: dict[str, Any]) -> np.ndarray:
         if entry["bundle"] is None:
@@ -70,18 +70,20 @@ def _read_bundle(checkpoint: Path, number: int) -> dict[str, np.ndarray]:
         return orbax.restore(folder / f"arrays-{number}")
 
 
-class _Group(Mapping[str, np.ndarray]):
-    def __init__(self, entries: dict[str, Any], read: Callable[[Any], np.ndarray]) -> None:
-        self._entries, self._read = entries, read
+class OnDemand(Mapping[str, np.ndarray]):
+    """Makes each of the `arrays` when it is asked for, and keeps none."""
+
+    def __init__(self, arrays: LazyArrays) -> None:
+        self.arrays = arrays
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._read(self._entries[name])
+        return self.arrays[name]()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.arrays)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.arrays)
 
 
 class Checkpoints:

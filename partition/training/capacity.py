@@ -15,7 +15,7 @@ from partition.planning.cost.memory import memory, untouched_bytes
 from partition.planning.fitting import devices_to_fit
 from partition.planning.plans import Plan
 from partition.runtime.mesh.devices import device_memory, granted_share, hardware_here
-from partition.runtime.weights.layouts import by_layer, layouts
+from partition.training.optimizer.adapters import trained_layouts
 from partition.training.optimizer.states import Public
 from partition.training.strategies import Strategy
 
@@ -115,11 +115,7 @@ def _state_per_weight(
 ) -> float:
     """Of one device's weights. An optimiser that gathers them also has three whole copies:
     on every device if they are `in_step`, and otherwise in one shard."""
-    trained = {
-        name: {k: x for k, x in own.items() if k not in plan.dataflow.running.get(name, ())}
-        for name, own in by_layer(plan, layouts).items()
-        if name not in frozen
-    }
+    trained = trained_layouts(plan, frozen)
     leaves = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.whole_shape, np.float32), trained)
 
     def size(tree: object) -> int:

@@ -78,9 +78,8 @@ class Job:
 
     def network_at(self, home: Mesh | None) -> Network:
         """The caller's copy: on the CPU devices `home`, or else on those that train."""
-        return (
-            replace(self, kernel=kernel_for_cpu(self.kernel)) if home is not None else self
-        ).network(home)
+        kernel = self.kernel if home is None else kernel_for_cpu(self.kernel)
+        return replace(self, kernel=kernel).network(home)
 
     def batches(self, size: int, shuffle: bool = True) -> Batches:
         # A loss calls the network on whatever it likes, so the network cannot know which rows are

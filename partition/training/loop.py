@@ -37,11 +37,12 @@ from partition.training.optimizer.calling import check_optimizer
 from partition.training.optimizer.named import named_optimizer
 from partition.training.scoring.evaluation import Evaluation
 from partition.training.scoring.losses import Loss
-from partition.training.server import Backend, Remote, Threads
 from partition.training.stepping.touched import with_pulled
 from partition.training.strategies import Strategy
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
+from partition.workers.actors import Backend, Remote
+from partition.workers.threads import Threads
 
 
 @repeating_lost_interrupts()

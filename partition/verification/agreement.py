@@ -9,7 +9,6 @@ from flax import nnx
 
 from partition.planning.making import plan as make_plan
 from partition.planning.plans import Plan
-from partition.runtime.network import get_layer
 from partition.training.examples.feeding import Feeder
 from partition.training.stepping.objective import Objective
 from partition.verification.probe import probe_job, random_batch
@@ -45,7 +44,7 @@ def _results(plan: Plan, kernel: str) -> tuple[Arrays, Arrays]:
     _, gradient, _ = jax.jit(objective.gradient)(job.leaves(network), objective.tables, batch)
     nnx.update(network, {"layers": gradient})
     gradients = {
-        layer: [array for name, array in get_layer(network, layer).items() if name in trained]
+        layer: [array for name, array in network._get_layer(layer).items() if name in trained]
         for layer, trained in gradient.items()
     }
     return {name: [y] for name, y in outputs.items()}, gradients

@@ -2,19 +2,19 @@
 
 import math
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from partition.data import Batch
 from partition.planning.plans import Plan
 from partition.runtime import Network
 from partition.training.examples.feeding import Feeder, abstract
 from partition.training.stepping.step import TrainingStep
 from partition.training.stepping.touched import with_pulled
-from partition.verification.probe import probe_job, random_ids
+from partition.verification.probe import probe_batch, probe_job
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\((.*)"
@@ -29,12 +29,8 @@ def trace_step(plan: Plan, mesh: Mesh | None = None, kernel: str = "auto") -> An
     job = with_pulled(probe_job(plan))
     network = nnx.eval_shape(lambda: Network(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel=kernel))
     step, (weights, running, _) = TrainingStep(job, network), job.leaves(network)
-    size, zero = plan.batch_size, np.float32(0)
-    arrays = {
-        x.name: random_ids(x, size) if x.sparse else np.broadcast_to(zero, (size, *x.shape))
-        for x in plan.dataflow.inputs
-    }
-    batch = Feeder(network.program).place(Batch(arrays, size, 0), size, make=abstract)
+    zeros = probe_batch(plan, plan.batch_size, partial(np.broadcast_to, np.float32(0)))
+    batch = Feeder(network.program).place(zeros, plan.batch_size, make=abstract)
     return step.run.trace(weights, step.start.eval_shape(weights), running, step.fixed, batch)
 
 

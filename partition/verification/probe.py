@@ -1,5 +1,7 @@
 """A training job for any model, on random data, whose loss depends on every output value."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,22 +18,23 @@ from partition.training.optimizer.named import named_optimizer
 
 
 def probe_job(plan: Plan, kernel: str = "auto") -> Job:
-    examples = Examples(
-        open_data(random_batch(plan, 1).arrays, "")["train"], plan.dataflow, "", None
-    )
+    source = open_data(random_batch(plan, 1).arrays, "")["train"]
+    examples = Examples(source, plan.dataflow, "", None)
     return Job(plan, examples, _loss, named_optimizer("adagrad"), seed=0, kernel=kernel)
 
 
-def random_batch(plan: Plan, size: int) -> Batch:
-    rng = np.random.default_rng(0)
-    arrays = {
-        x.name: random_ids(x, size) if x.sparse else rng.random((size, *x.shape), np.float32)
-        for x in plan.dataflow.inputs
-    }
+def probe_batch(plan: Plan, size: int, dense: Callable[[tuple[int, ...]], Any]) -> Batch:
+    """A sparse input gets random ids, and any other `dense(shape)`."""
+    inputs = plan.dataflow.inputs
+    arrays = {x.name: _random_ids(x, size) if x.sparse else dense((size, *x.shape)) for x in inputs}
     return Batch(arrays, size, 0)
 
 
-def random_ids(node: Node, size: int) -> Any:
+def random_batch(plan: Plan, size: int) -> Batch:
+    return probe_batch(plan, size, partial(np.random.default_rng(0).random, dtype=np.float32))
+
+
+def _random_ids(node: Node, size: int) -> Any:
     """As many as a plan expects."""
     ids = np.random.default_rng(0).integers(node.shape[0], size=size * node.features)
     starts = np.arange(size + 1) * node.features

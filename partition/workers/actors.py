@@ -97,16 +97,22 @@ def answers(calls: Sequence[Future[Any]], who: str = "a parameter shard") -> lis
     raise TrainingError(f"{who} gave no answer in {STALL_SECONDS:g} s")
 
 
-def item_of(call: Future[Any], index: int) -> Future[Any]:
-    item = Future[Any]()
+def then(call: Future[Any], read: Callable[[Future[Any]], Any]) -> Future[Any]:
+    """The future result, or error, of `read(call)` once the call is done."""
+    future = Future[Any]()
 
     def done(call: Future[Any]) -> None:
-        if error := call.exception():
-            return item.set_exception(error)
-        return item.set_result(call.result()[index])
+        try:
+            future.set_result(read(call))
+        except BaseException as error:
+            future.set_exception(error)
 
     call.add_done_callback(done)
-    return item
+    return future
+
+
+def item_of(call: Future[Any], index: int) -> Future[Any]:
+    return then(call, lambda call: call.result()[index])
 
 
 def ask_all(shards: Sequence[Actor], method: str, *arguments: Any) -> list[Any]:

@@ -14,9 +14,9 @@ import partition as pt
 from partition.data import Examples, open_data
 from partition.training.job import Job
 from partition.training.scoring.losses import cross_entropy
-from partition.training.server import Threads
 from partition.training.strategies.line_search import Point, line_search
 from partition.training.strategies.sandblaster import ShardedVectors
+from partition.workers.threads import Threads
 
 
 def problem(kind, seed, spread):

@@ -145,9 +145,8 @@ def own_cpu_devices(owner: str, count: int, threads: int = 0, inline: bool = Fal
     `inline` ones compute in the caller's thread, which spares a program two thread switches.
     """
     before = {_POOL: os.environ[_POOL]} if _POOL in os.environ else {}
-    os.environ[_POOL] = str(
-        threads or cores()
-    )  # training queues no programs, and idle threads spin
+    # No spare threads: training queues no programs, and idle threads spin.
+    os.environ[_POOL] = str(threads or cores())
     try:
         client: Any = xla_client.make_cpu_client(asynchronous=not inline, num_devices=count)
     finally:

@@ -39,14 +39,8 @@ def salts(place: Placement) -> dict[str, np.ndarray]:
 def drawing(place: Placement) -> Any:
     """Layers that agree in this, and in their tables, differ only in their salts."""
     node = place.node
-    return (
-        node.source.shape,
-        node.shape,
-        place.split,
-        layouts(place),
-        node.params,
-        node.connectivity,
-    )
+    shapes = node.source.shape, node.shape
+    return *shapes, place.split, layouts(place), node.params, node.connectivity
 
 
 def initialise(

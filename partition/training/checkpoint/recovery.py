@@ -22,7 +22,7 @@ class Recovering:
     """A trainer whose network and `state` are always those of the last `advance` that came to its
     end, which is where checkpoints are taken. After a `LostError`, the next starts from there.
 
-    Everything goes back, and not just what was lost, so that the parts stay of one age.
+    Everything goes back, and not just what was lost, so that all parts are at the same step.
     """
 
     def __init__(self, job: Job, trainer: Trainer) -> None:

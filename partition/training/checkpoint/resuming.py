@@ -3,7 +3,7 @@
 Of several processes only the first reads it, so the others need not see the folder.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from partition.dsl.description import restore
 from partition.errors import UsageError
 from partition.runtime.mesh.processes import on_first
-from partition.storage import Checkpoint, LazyArrays, RunFolder
+from partition.storage import Checkpoint, OnDemand, RunFolder
 from partition.training.checkpoint.migration import migrated
 from partition.training.job import Job, Trainer
 from partition.training.optimizer.adapters import Adapters
@@ -67,7 +67,7 @@ class Resumption:
                     setting, now = name.split("'")[-2], np.array(value, was.dtype)
                     self.changes.append(f"{setting} is now {now!s}, and was {was!s}")
                 state[name] = partial(np.array, value)
-        return _Group(state)
+        return OnDemand(state)
 
     def _find(self, folder: RunFolder | None, job: Job) -> dict[str, Any]:
         self._checkpoint = folder.last_checkpoint() if folder else None
@@ -93,25 +93,11 @@ class Resumption:
         return record
 
 
-class _Group(Mapping[str, np.ndarray]):
-    def __init__(self, arrays: LazyArrays) -> None:
-        self.arrays = arrays
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.arrays[name]()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arrays)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-
-def _group(checkpoint: Checkpoint | None, name: str) -> _Group:
+def _group(checkpoint: Checkpoint | None, name: str) -> OnDemand:
     """Each array is read and sent when it is asked for."""
     own = checkpoint.group(name) if checkpoint else {}
 
     def read(key: str) -> np.ndarray:
         return on_first(lambda _: own[key])
 
-    return _Group({key: partial(read, key) for key in on_first(lambda _: [*own])})
+    return OnDemand({key: partial(read, key) for key in on_first(lambda _: [*own])})

@@ -21,7 +21,6 @@ import numpy as np
 from partition.dsl.description import describe
 from partition.errors import TrainingError, UsageError
 from partition.runtime.mesh.processes import on_first
-from partition.runtime.network import get_layer
 from partition.storage import LazyArrays, RunFolder
 from partition.storage.runs import BEST, Line
 from partition.training.capacity import has_room_for_a_copy
@@ -86,7 +85,7 @@ class Saver:
         on_first(lambda _: log(self._folder, line))
 
     def save_network(self) -> None:
-        gather = partial(get_layer, self._trainer.network)
+        gather = self._trainer.network._get_layer
         self._write("the network", lambda ask: self._folder.save(ask), gather)
 
     def save_best(self, best: Best) -> Path:

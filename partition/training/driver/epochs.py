@@ -137,12 +137,8 @@ class Epochs:
 
     def _advance(self) -> None:
         """To the end of the epoch, or to where a checkpoint is due."""
-        run, tally, saver, every = (
-            self.run,
-            self._tally,
-            self._saver,
-            self._options.checkpoint_every,
-        )
+        run, tally, saver = self.run, self._tally, self._saver
+        every = self._options.checkpoint_every
         first, started = Position(run.step, run.epoch, tally.start), time.perf_counter()
 
         def halted() -> bool:

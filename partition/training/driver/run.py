@@ -36,7 +36,7 @@ class Run:
         self.history[-1].update(line)
 
     def stop(self) -> None:
-        """Boundary the run, normally, after this epoch."""
+        """Ends the run, normally, after this epoch."""
         self._stopped = True
 
 

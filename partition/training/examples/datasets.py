@@ -59,7 +59,7 @@ class Datasets(NamedTuple):
 
 
 class _Head(NamedTuple):
-    """What is wished of one output."""
+    """The loss, labels, metrics and class weights of one output."""
 
     loss: Loss | None
     labels: Labels | None

@@ -53,16 +53,11 @@ class Feeder:
             first, last = 0, total
         batch = batches.read(position, slice(first, last))
         if spans_processes(self._boundary.mesh):
-            self._pieces = [
-                (
-                    x.start,
-                    {
-                        k: _plain(v[x.start - first : x.stop - first])
-                        for k, v in batch.arrays.items()
-                    },
-                )
-                for x in own
-            ]
+            self._pieces = []
+            for rows in own:
+                read = slice(rows.start - first, rows.stop - first)
+                arrays = {name: _plain(x[read]) for name, x in batch.arrays.items()}
+                self._pieces.append((rows.start, arrays))
         return self.place(batch, total, first)
 
     def check_alike(self) -> None:
@@ -137,6 +132,5 @@ def unpack(arrays: dict[str, Any]) -> tuple[dict[str, Array], Feeds]:
     """Within a step: the ordinary arrays of a placed batch, and the inputs that were fed."""
     divided = {name: x for name, x in arrays.items() if isinstance(x, _InSlabs)}
     ordinary = arrays | {name: x.slabs.unpadded(x.padded, 1) for name, x in divided.items()}
-    return ordinary, Feeds(
-        {k: (ordinary[k], x.fed) for k, x in divided.items() if x.fed is not None}
-    )
+    fed = {name: (ordinary[name], x.fed) for name, x in divided.items() if x.fed is not None}
+    return ordinary, Feeds(fed)

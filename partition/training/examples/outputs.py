@@ -35,7 +35,7 @@ class Labelled(Examples):
     def __init__(
         self, source: Source, flow: Dataflow, place: str, labels: Mapping[OutputName, Labels]
     ) -> None:
-        self._named, self._name = {k: x for k, x in labels.items() if k is not None}, place
+        self._named = {k: x for k, x in labels.items() if k is not None}
         super().__init__(source, flow, place, labels.get(None))
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,17 +43,12 @@ class Labelled(Examples):
         for output, labels in self._named.items():
             if output not in batch:
                 raise UsageError(
-                    f"{self._name} has the arrays {[*batch]}; add the labels of the output "
+                    f"{self._place} has the arrays {[*batch]}; add the labels of the output "
                     f"{output!r} under that name, or give a loss function of your own"
                 )
-            y = labels.shaped(batch[output], f"{self._name}, for the output {output!r}")
+            y = labels.shaped(batch[output], f"{self._place}, for the output {output!r}")
             good, fix = labels.good(y)
-            if not good.all():
-                where = np.unravel_index(good.argmin(), good.shape)
-                raise UsageError(
-                    f"{self._name}: {output!r} has the value {y[where]} in example "
-                    f"{indices[where[0]]}; {fix}"
-                )
+            self._require(good, output, y, indices, fix)
             own = labels.for_batch(batch[output])
             batch |= {output if k == "y" else f"{output} counted": x for k, x in own.items()}
         return batch
@@ -65,7 +60,7 @@ class Labelled(Examples):
         batches = (seen_from(output, batch) for batch in self.in_order(_COUNTED_AT_ONCE))
         if not (total := np.sum([*map(self._named[output].counts, batches)], 0)).any():
             raise UsageError(
-                f"{self._name} has no label for {output!r} but the one that is ignored; give some "
+                f"{self._place} has no label for {output!r} but the one that is ignored; give some "
                 "others, or change ignore_label"
             )
         return total

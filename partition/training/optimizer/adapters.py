@@ -27,17 +27,13 @@ class Adapters:
     """`optimizer` is the one to run. If it is `elementwise`, it treats each value by itself."""
 
     def __init__(self, given: GradientTransformation, plan: Plan, frozen: Collection[str]) -> None:
-        flow = plan.dataflow
-        every = by_layer(plan, layouts)
-        learned = {
-            layer: {k: v for k, v in own.items() if k not in flow.running.get(layer, ())}
-            for layer, own in every.items()
-        }
-        self.layouts = {layer: own for layer, own in learned.items() if layer not in frozen}
+        self.layouts = trained_layouts(plan, frozen)
         self._public = _abstract(lambda layout: layout.shape, self.layouts)
         self._leaves = _abstract(lambda layout: layout.whole_shape, self.layouts)
         # Labels and masks may name only the trained layers, or all, or all of `get_weights()`.
-        self._given = self._fitted(taking_loss(given), learned, every)
+        self._given = self._fitted(
+            taking_loss(given), trained_layouts(plan), by_layer(plan, layouts)
+        )
         self.optimizer, found = self._given, self._dependence(self._leaves)
         if found is Dependence.LAYOUT:
             shown = _abstract(lambda x: _ranked_shape(x, x.whole_shape), self.layouts)
@@ -78,6 +74,15 @@ class Adapters:
         if found is Dependence.NORMS and padded and not ignores_padding(self._given, shown):
             return Dependence.LAYOUT
         return found
+
+
+def trained_layouts(plan: Plan, frozen: Collection[str] = ()) -> Layouts:
+    """Of the weights that an optimiser sees, which running statistics are not."""
+    return {
+        layer: {k: x for k, x in own.items() if k not in plan.dataflow.running.get(layer, ())}
+        for layer, own in by_layer(plan, layouts).items()
+        if layer not in frozen
+    }
 
 
 def _abstract(shape: Callable[[WeightLayout], tuple[int, ...]], tree: Layouts) -> Any:

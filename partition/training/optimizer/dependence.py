@@ -80,7 +80,7 @@ def inner_jaxprs(equation: Any) -> list[Any]:
 
 def outline(traced: Any) -> list[Any]:
     """Its operations, their wiring and its constants, without any shapes."""
-    found: list[Any] = [np.asarray(x).tobytes() for x in traced.consts if not _is_key(x)]
+    found: list[Any] = [np.asarray(x).tobytes() for x in traced.consts if not is_key(x)]
     waiting = [traced.jaxpr]
     for jaxpr in waiting:
         names: dict[Any, Any] = {v: i for i, v in enumerate(jaxpr.invars)}
@@ -100,7 +100,7 @@ def _name(variable: Any, names: dict[Any, Any]) -> Any:
     return repr(variable.val) if hasattr(variable, "val") else names.get(variable)
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 

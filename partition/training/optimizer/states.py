@@ -14,6 +14,7 @@ from partition.errors import UsageError
 from partition.runtime import Network
 from partition.runtime.execution.program import ByLayer
 from partition.storage import LazyArrays
+from partition.training.optimizer.dependence import is_key
 
 if TYPE_CHECKING:  # the shards import this module
     from partition.training.server.division import Division
@@ -49,11 +50,8 @@ def mirrored(weights: ByLayer, path: Any, pieces: Sequence[Any]) -> tuple[str, s
     whole = held[0]
     if len(held) > 1:  # they lie end to end, along the axis in which they are short
         axis = next((a for a, n in enumerate(whole) if (n,) != weight.shape[a : a + 1]), 0)
-        whole = (
-            *whole[:axis],
-            sum(sum(shape[axis : axis + 1]) for shape in held),
-            *whole[axis + 1 :],
-        )
+        length = sum(sum(shape[axis : axis + 1]) for shape in held)
+        whole = *whole[:axis], length, *whole[axis + 1 :]
     return (path[-2].key, path[-1].key) if whole == weight.shape else None
 
 
@@ -118,15 +116,11 @@ def _leaves(trees: Sequence[Any]) -> list[tuple[Any, list[Any]]]:
     return [(path, list(each)) for path, each in zip(paths, pieces, strict=True)]
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _plain(leaf: Any) -> np.ndarray:
-    return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def _like(leaf: Any, array: np.ndarray) -> Any:
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.wrap_key_data(jax.numpy.asarray(array), impl=jax.random.key_impl(leaf))
     return array.astype(leaf.dtype)

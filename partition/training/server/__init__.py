@@ -5,20 +5,3 @@ from partition.training.server.replicas import Receipt, ReplicaOptions
 from partition.training.server.scheduler import Scheduler, by_home, in_order
 from partition.training.server.servers import Server
 from partition.training.server.shards import OptimizingShard, VectorShard
-from partition.workers.actors import Backend, Remote
-from partition.workers.threads import Threads
-
-__all__ = [
-    "Backend",
-    "Clocks",
-    "OptimizingShard",
-    "Receipt",
-    "Remote",
-    "ReplicaOptions",
-    "Scheduler",
-    "Server",
-    "Threads",
-    "VectorShard",
-    "by_home",
-    "in_order",
-]

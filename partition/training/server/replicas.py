@@ -132,10 +132,9 @@ class Replica:
             leaves = self._leaves._replace(running=running)
             leaves = self._pulling.filled(leaves, batch, self._pull, rows)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
-            losses.append(
-                (value if math.isfinite(value := float(np.asarray(loss))) else None, batch.real)
-            )
-            if losses[-1][0] is None:
+            value = float(np.asarray(loss))
+            losses.append((value if math.isfinite(value) else None, batch.real))
+            if not math.isfinite(value):
                 continue
             gradient, touched = self._pulling.detach(gradient, batch)
             rows.append(touched)
@@ -155,9 +154,9 @@ class Replica:
         self._abandoned = round
 
     def _load(self, position: Position) -> Batch:
-        return (
-            self._batches[position] if self._direct else self._feeder.load(self._batches, position)
-        )
+        if self._direct:
+            return self._batches[position]
+        return self._feeder.load(self._batches, position)
 
     def _lower(self, batch: Batch) -> None:
         leaves = self._pulling.filled(self._leaves, batch, None)

@@ -19,14 +19,7 @@ from partition.errors import ClusterError, TrainingError, UsageError
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Order, Receipt
 from partition.workers import actors
-from partition.workers.actors import (
-    POLL_SECONDS,
-    Actor,
-    LostError,
-    ShardError,
-    ShardLostError,
-    ask_all,
-)
+from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, ask_all
 
 Deal = Callable[[int], int | None]  # gives a replica a task that nobody has had, if one is left
 
@@ -114,7 +107,7 @@ class Scheduler:
                     on_receipt(receipt)
                 if not (fresh or self._open):
                     return not left
-                seconds = min(POLL_SECONDS, max(self._late_after / 4, 0.001))
+                seconds = min(actors.POLL_SECONDS, max(self._late_after / 4, 0.001))
                 try:
                     returned = self._returned.get(timeout=seconds)
                 except queue.Empty:

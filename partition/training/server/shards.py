@@ -15,9 +15,8 @@ from partition.runtime.execution.compacted import room_for
 from partition.training.stepping.objective import Bounds, apply_gradient
 from partition.training.stepping.touched import map_kernels
 
-SparseRows = Mapping[
-    str, tuple[np.ndarray, np.ndarray]
-]  # by layer: distinct slots, and a row for each
+# By layer: distinct slots, and a row for each.
+SparseRows = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
 class Holding(NamedTuple):
@@ -140,10 +139,8 @@ class OptimizingShard(Shard):
         self._state = self._own(self._put(jax.jit(optimizer.init)(self._put(start.weights))))
         self._in_place, donated = in_place, (0, 1) if in_place else 1
         self._arrays: Any = None  # of which the holding's weights are views
-        apply, here = (
-            partial(apply_gradient, optimizer, bounds),
-            make_single_device_sharding(device),
-        )
+        apply = partial(apply_gradient, optimizer, bounds)
+        here = make_single_device_sharding(device)
         self._apply = jax.jit(apply, in_shardings=here, out_shardings=here, donate_argnums=donated)
 
     def replace(self, holding: Holding) -> None:

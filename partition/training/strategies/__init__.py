@@ -7,10 +7,4 @@ from partition.training.strategies.sync import Sync
 from partition.workers.actors import Backend
 
 Strategy = Sync | Downpour | Sandblaster
-
-
-def start(strategy: Strategy, job: Job, backend: Backend) -> Trainer:
-    return strategy._start(job, backend)
-
-
 STRATEGIES = {kind.__name__.lower(): kind for kind in (Sync, Downpour, Sandblaster)}

@@ -14,17 +14,9 @@ from partition.errors import UsageError, whole_number
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
-from partition.training.server import (
-    Backend,
-    Clocks,
-    OptimizingShard,
-    Receipt,
-    Remote,
-    ReplicaOptions,
-    Scheduler,
-    Server,
-    in_order,
-)
+from partition.training.server import Clocks, OptimizingShard, Receipt, ReplicaOptions, Server
+from partition.training.server.scheduler import Scheduler, in_order
+from partition.workers.actors import Backend, Remote
 
 # Another replica takes over a batch after this long, if that is also far longer than is usual.
 LATE_SECONDS, _LATE_FACTOR = 20.0, 30

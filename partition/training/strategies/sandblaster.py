@@ -16,17 +16,10 @@ from partition.errors import UsageError, whole_number
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
-from partition.training.server import (
-    Backend,
-    Receipt,
-    Remote,
-    ReplicaOptions,
-    Scheduler,
-    Server,
-    VectorShard,
-    by_home,
-)
+from partition.training.server import Receipt, ReplicaOptions, Server, VectorShard
+from partition.training.server.scheduler import Scheduler, by_home
 from partition.training.strategies.lbfgs import WORKING_VECTORS, Lbfgs
+from partition.workers.actors import Backend, Remote
 
 _PUSHES = 16  # that a replica makes for one gradient, if there are portions enough
 _MOST_PORTIONS = 8  # in one push

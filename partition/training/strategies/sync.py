@@ -17,14 +17,12 @@ from partition.errors import check_name, whole_number
 from partition.runtime.communication.all_reduce import ALL_REDUCES
 from partition.runtime.mesh.devices import PART, REPLICA, device_grid
 from partition.runtime.mesh.processes import everywhere
-from partition.runtime.network import get_layer, set_layer
 from partition.storage import LazyArrays
 from partition.training.examples.feeding import Feeder
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
-from partition.training.server import Backend, Remote
 from partition.training.stepping.step import TrainingStep
-from partition.workers.actors import answers
+from partition.workers.actors import Backend, Remote, answers
 
 _CALL_SECONDS = 0.25  # for which a remote group is given steps at once
 
@@ -50,11 +48,9 @@ class Sync:
         return Footprint(in_step=True)
 
     def _start(self, job: Job, backend: Backend) -> Trainer:
-        return (
-            _RemoteSync(job, backend, self)
-            if isinstance(backend, Remote)
-            else _LocalSync(job, self)
-        )
+        if isinstance(backend, Remote):
+            return _RemoteSync(job, backend, self)
+        return _LocalSync(job, self)
 
 
 class _LocalSync:
@@ -115,10 +111,10 @@ class _Member(_LocalSync):
         return outcomes
 
     def get_layer(self, layer: str) -> dict[str, np.ndarray]:
-        return get_layer(self.network, layer)
+        return self.network._get_layer(layer)
 
     def set_layer(self, layer: str, arrays: dict[str, np.ndarray]) -> None:
-        set_layer(self.network, layer, arrays)
+        self.network._set_layer(layer, arrays)
 
     def state_names(self) -> list[str]:
         return [*self.state()]
@@ -149,11 +145,11 @@ class _RemoteSync:
             for outcome in outcomes:
                 on_step(outcome)
         for layer in self._job.trainable:
-            set_layer(self.network, layer, self._ask("get_layer", layer))
+            self.network._set_layer(layer, self._ask("get_layer", layer))
 
     def adopt(self, changed: bool) -> None:
         for layer in self.network.layers if changed else ():
-            self._ask("set_layer", layer, get_layer(self.network, layer))
+            self._ask("set_layer", layer, self.network._get_layer(layer))
 
     def state(self) -> LazyArrays:
         return {name: self._ask("state_array", name).copy for name in self._ask("state_names")}

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rich.text import Text
 
 from partition.errors import ClusterError
-from partition.workers.actors import LostError, ShardError
+from partition.workers.actors import LostError, ShardError, then
 from partition.workers.ray.hosts import HOST_OPTIONS, ReplicaHost, Seat, ShardHost
 from partition.workers.ray.placement import Demand
 from partition.workers.ray.serialization import pack
@@ -36,16 +36,7 @@ class Handle:
         self.name, self._host = name, host
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        future = Future[Any]()
-
-        def done(call: Future[Any]) -> None:
-            try:
-                future.set_result(_result(self.name, call))
-            except BaseException as error:
-                future.set_exception(error)
-
-        _send(self._host, method, arguments).add_done_callback(done)
-        return future
+        return then(_send(self._host, method, arguments), partial(_result, self.name))
 
 
 class Processes:
@@ -100,10 +91,8 @@ class Processes:
             if ping.done() and ping.exception():
                 return self.fail(_death(self.name, ping.exception()))
             if ping.done():
-                self._pings[rank], self._silences[rank] = (
-                    self._hosts[rank].ping.remote().future(),
-                    0,
-                )
+                self._pings[rank] = self._hosts[rank].ping.remote().future()
+                self._silences[rank] = 0
             elif (silence := self._silences[rank]) is not None:
                 self._silences[rank] = silence + seconds
         if max(silence or 0 for silence in self._silences) >= SILENT_SECONDS:
@@ -168,7 +157,7 @@ class Processes:
     def _settle(self, future: Future[Any], how: Callable[[Any], None], value: Any) -> None:
         with self._lock:
             self._waiting.discard(future)
-        with suppress(InvalidStateError):  # the first word counts
+        with suppress(InvalidStateError):  # the first outcome stands
             how(value)
 
 
