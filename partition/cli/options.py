@@ -146,7 +146,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def listed(given: list[str] | None) -> list[str]:
-    """Of a flag that may be repeated, or have commas."""
+    """The names given to a flag that may be repeated, or have commas."""
     return [name.strip() for text in given or () for name in text.split(",")]
 
 

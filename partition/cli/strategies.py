@@ -37,7 +37,7 @@ def optimizer_and_epochs(
     is_lazy: bool = False,
     **penalties: float | None,
 ) -> tuple[optax.GradientTransformation | None, int]:
-    """`usual` is what a zoo model trains well with. The epochs are for want of a flag."""
+    """`usual` is what a zoo model trains well with. The epochs apply if --epochs is not given."""
     given = {flag: value for flag, value in penalties.items() if value is not None}
     if given and name != "ftrl":
         raise UsageError(

@@ -114,7 +114,7 @@ class Trainer(Protocol):
         is `halted`. It leaves none out."""
 
     def adopt(self, changed: bool) -> None:
-        """The network was in other hands, which may keep its arrays and may have `changed` some."""
+        """Takes the network back from a caller, who may keep its arrays or have `changed` some."""
 
     def state(self) -> LazyArrays:
         """What it needs to go on, besides the weights, in shapes that do not depend on the plan."""

@@ -36,7 +36,7 @@ class ShardError(TrainingError):
 
 
 class ShardLostError(ShardError, LostError):
-    """As a replica tells it, which is itself still there."""
+    """A replica, which is itself alive, has found that a shard is lost."""
 
 
 class Actor(Protocol):
@@ -82,7 +82,7 @@ class Remote(Backend, Protocol):
 
 
 def jax_options() -> dict[str, Any]:
-    """As the calling thread has them, for its actors."""
+    """The calling thread's values of those options, to be set in its actors."""
     return {name: jax.config.values[f"jax_{name}"] for name in _OPTIONS}
 
 

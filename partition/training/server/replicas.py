@@ -97,7 +97,7 @@ class Replica:
         self.connect(shards)
 
     def connect(self, shards: Sequence[Actor]) -> None:
-        """What was under way with earlier ones is dropped."""
+        """Uses these shards from now on, and drops any calls under way to earlier ones."""
         self._shards, self._round = [shards[number] for number in self._division.shards], -1
         self._fetching: list[Future[Any]] = []
         self._coming: list[Future[Any]] = []  # a fetch that went with the last push
@@ -150,7 +150,7 @@ class Replica:
         return receipts if self._options.overlap else self._settle()
 
     def abandon(self, round: int) -> None:
-        """Others have finished that round."""
+        """Stops any work on that round, which other replicas have finished."""
         self._abandoned = round
 
     def _load(self, position: Position) -> Batch:
@@ -168,7 +168,7 @@ class Replica:
             return _from_shards([shard.call("pull", own) for shard, own in asked])
 
     def _compile(self, batch: Batch) -> None:
-        """And then fetches again, since the others may have made any number of updates."""
+        """Compiles, and fetches again, since others may have made many updates meanwhile."""
         self._lower(batch)
         self._compiled = True
         self._start_fetch()

@@ -81,7 +81,7 @@ class Scheduler:
         self._open: dict[int, float] = {}  # tasks that are out, and when each was last handed out
 
     def next_round(self) -> int:
-        """Whatever is still out belongs to the past."""
+        """Starts a round. Tasks of earlier rounds that are still out no longer count."""
         self._round, self._open = self._round + 1, {}
         return self._round
 
@@ -193,7 +193,7 @@ class Scheduler:
         member = self._members[number]
         unpushed, member.unpushed = member.unpushed, []
         if isinstance(error, ShardLostError) and member.round < self._round:
-            return  # old news, or else the next call finds it again
+            return  # the shard was replaced since, or else the next call fails too
         # A mistake in the data or the loss is no replica's fault, nor is a shard's, or Ctrl-C.
         if isinstance(error, UsageError | ShardError) or not isinstance(error, Exception):
             raise error
