@@ -78,9 +78,8 @@ class Job:
 
     def network_at(self, home: Mesh | None) -> Network:
         """The caller's copy: on the CPU devices `home`, or else on those that train."""
-        return (
-            replace(self, kernel=kernel_for_cpu(self.kernel)) if home is not None else self
-        ).network(home)
+        kernel = self.kernel if home is None else kernel_for_cpu(self.kernel)
+        return replace(self, kernel=kernel).network(home)
 
     def batches(self, size: int, shuffle: bool = True) -> Batches:
         # A loss calls the network on whatever it likes, so the network cannot know which rows are
@@ -115,7 +114,7 @@ class Trainer(Protocol):
         is `halted`. It leaves none out."""
 
     def adopt(self, changed: bool) -> None:
-        """The network was in other hands, which may keep its arrays and may have `changed` some."""
+        """Takes the network back from a caller, who may keep its arrays or have `changed` some."""
 
     def state(self) -> LazyArrays:
         """What it needs to go on, besides the weights, in shapes that do not depend on the plan."""

@@ -36,7 +36,7 @@ class ShardError(TrainingError):
 
 
 class ShardLostError(ShardError, LostError):
-    """As a replica tells it, which is itself still there."""
+    """A replica, which is itself alive, has found that a shard is lost."""
 
 
 class Actor(Protocol):
@@ -82,7 +82,7 @@ class Remote(Backend, Protocol):
 
 
 def jax_options() -> dict[str, Any]:
-    """As the calling thread has them, for its actors."""
+    """The calling thread's values of those options, to be set in its actors."""
     return {name: jax.config.values[f"jax_{name}"] for name in _OPTIONS}
 
 
@@ -97,16 +97,22 @@ def answers(calls: Sequence[Future[Any]], who: str = "a parameter shard") -> lis
     raise TrainingError(f"{who} gave no answer in {STALL_SECONDS:g} s")
 
 
-def item_of(call: Future[Any], index: int) -> Future[Any]:
-    item = Future[Any]()
+def then(call: Future[Any], read: Callable[[Future[Any]], Any]) -> Future[Any]:
+    """The future result, or error, of `read(call)` once the call is done."""
+    future = Future[Any]()
 
     def done(call: Future[Any]) -> None:
-        if error := call.exception():
-            return item.set_exception(error)
-        return item.set_result(call.result()[index])
+        try:
+            future.set_result(read(call))
+        except BaseException as error:
+            future.set_exception(error)
 
     call.add_done_callback(done)
-    return item
+    return future
+
+
+def item_of(call: Future[Any], index: int) -> Future[Any]:
+    return then(call, lambda call: call.result()[index])
 
 
 def ask_all(shards: Sequence[Actor], method: str, *arguments: Any) -> list[Any]:

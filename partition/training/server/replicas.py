@@ -97,7 +97,7 @@ class Replica:
         self.connect(shards)
 
     def connect(self, shards: Sequence[Actor]) -> None:
-        """What was under way with earlier ones is dropped."""
+        """Uses these shards from now on, and drops any calls under way to earlier ones."""
         self._shards, self._round = [shards[number] for number in self._division.shards], -1
         self._fetching: list[Future[Any]] = []
         self._coming: list[Future[Any]] = []  # a fetch that went with the last push
@@ -132,10 +132,9 @@ class Replica:
             leaves = self._leaves._replace(running=running)
             leaves = self._pulling.filled(leaves, batch, self._pull, rows)
             loss, gradient, statistics = self._gradient(leaves, self._tables, batch)
-            losses.append(
-                (value if math.isfinite(value := float(np.asarray(loss))) else None, batch.real)
-            )
-            if losses[-1][0] is None:
+            value = float(np.asarray(loss))
+            losses.append((value if math.isfinite(value) else None, batch.real))
+            if not math.isfinite(value):
                 continue
             gradient, touched = self._pulling.detach(gradient, batch)
             rows.append(touched)
@@ -151,13 +150,13 @@ class Replica:
         return receipts if self._options.overlap else self._settle()
 
     def abandon(self, round: int) -> None:
-        """Others have finished that round."""
+        """Stops any work on that round, which other replicas have finished."""
         self._abandoned = round
 
     def _load(self, position: Position) -> Batch:
-        return (
-            self._batches[position] if self._direct else self._feeder.load(self._batches, position)
-        )
+        if self._direct:
+            return self._batches[position]
+        return self._feeder.load(self._batches, position)
 
     def _lower(self, batch: Batch) -> None:
         leaves = self._pulling.filled(self._leaves, batch, None)
@@ -169,7 +168,7 @@ class Replica:
             return _from_shards([shard.call("pull", own) for shard, own in asked])
 
     def _compile(self, batch: Batch) -> None:
-        """And then fetches again, since the others may have made any number of updates."""
+        """Compiles, and fetches again, since others may have made many updates meanwhile."""
         self._lower(batch)
         self._compiled = True
         self._start_fetch()

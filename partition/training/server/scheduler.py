@@ -19,14 +19,7 @@ from partition.errors import ClusterError, TrainingError, UsageError
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Order, Receipt
 from partition.workers import actors
-from partition.workers.actors import (
-    POLL_SECONDS,
-    Actor,
-    LostError,
-    ShardError,
-    ShardLostError,
-    ask_all,
-)
+from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, ask_all
 
 Deal = Callable[[int], int | None]  # gives a replica a task that nobody has had, if one is left
 
@@ -88,7 +81,7 @@ class Scheduler:
         self._open: dict[int, float] = {}  # tasks that are out, and when each was last handed out
 
     def next_round(self) -> int:
-        """Whatever is still out belongs to the past."""
+        """Starts a round. Tasks of earlier rounds that are still out no longer count."""
         self._round, self._open = self._round + 1, {}
         return self._round
 
@@ -114,7 +107,7 @@ class Scheduler:
                     on_receipt(receipt)
                 if not (fresh or self._open):
                     return not left
-                seconds = min(POLL_SECONDS, max(self._late_after / 4, 0.001))
+                seconds = min(actors.POLL_SECONDS, max(self._late_after / 4, 0.001))
                 try:
                     returned = self._returned.get(timeout=seconds)
                 except queue.Empty:
@@ -200,7 +193,7 @@ class Scheduler:
         member = self._members[number]
         unpushed, member.unpushed = member.unpushed, []
         if isinstance(error, ShardLostError) and member.round < self._round:
-            return  # old news, or else the next call finds it again
+            return  # the shard was replaced since, or else the next call fails too
         # A mistake in the data or the loss is no replica's fault, nor is a shard's, or Ctrl-C.
         if isinstance(error, UsageError | ShardError) or not isinstance(error, Exception):
             raise error
