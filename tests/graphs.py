@@ -234,7 +234,7 @@ class RandomGraph:
         vector = self._put(pt.GlobalPool(pick(self.rng, "sum", "mean", "max")), x)
         if self.rng.random() < 0.5:
             vector = self._put(pt.Dense(self.shapes[x][-1], activation="tanh"), vector)
-        join = pick(self.rng, pt.Add, pt.Multiply, pt.Concat)()
+        join = pick(self.rng, pt.Add(), pt.Multiply(vector="features"), pt.Concat())
         return self._put(join, *self.rng.permutation([x, vector]).tolist())
 
     def _reshape(self, x):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from partition.dsl.arguments import JaxFunction
+from partition.errors import UsageError
 from partition.ir.connectivity import Edges, Window
 from partition.ir.dataflow import LayerNode
 from partition.primitives import EachRow, ReduceWith
-from partition.primitives.deferred import jax
+from partition.primitives.deferred import jax, jnp
 
 Draw = Callable[..., Any]  # gives an array of the shape that its arguments are
 Trial = Callable[[Draw], Any]  # calls a function on drawn arrays
@@ -38,6 +39,24 @@ def trials(node: LayerNode) -> dict[str, Trial]:
 
 def elementwise(function: Any) -> Trial:
     return lambda draw: function(draw(16, 1, 1))
+
+
+def check_elementwise(activation: Any) -> None:
+    """Refuses an activation whose result for some values changes with the others. Its argument
+    holds one device's sites and all examples, in an order that only the plan knows."""
+
+    def changes(draw: Draw) -> Any:
+        x, kept = draw(3, 3, 3), np.indices((3, 3, 3)).max(0) < 2
+        a, b = activation(x), activation(jnp.where(kept, x, draw(3, 3, 3)))
+        return kept & (a != b) & ~(jnp.isnan(a) & jnp.isnan(b))
+
+    own = callable(activation) and not isinstance(activation, JaxFunction)
+    if own and np.any(_results(changes, np.float32) or ()):
+        raise UsageError(
+            "its activation is not elementwise, since one value's result depends on the others; "
+            "put pt.Map(function) after the layer for a function of one site's features, or apply "
+            "it to the network's output"
+        )
 
 
 def _one_site(y: ReduceWith, draw: Draw) -> Any:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 
-from partition.dsl.calls import Call, Input, Layer, ScanCall, Symbol, kind
+from partition.dsl.behaviour import check_elementwise
+from partition.dsl.calls import AmbiguousError, Call, Input, Layer, ScanCall, Symbol, kind
 from partition.dsl.index_sets import find_index_sets
 from partition.dsl.layers.loops import ScanEnd, ScanOutput
 from partition.errors import UsageError
@@ -14,13 +15,9 @@ from partition.ir.connectivity import Window
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
+from partition.primitives import Total
 
 WINDOW_SIZES = "kernel_size", "window_shape", "connectivity", "factor"  # the layers' words for it
-
-
-class AmbiguousWindowError(UsageError):
-    layer: str
-    argument: str
 
 
 def build(inputs: list[Input], outputs: list[Symbol]) -> dict[Symbol, Node]:
@@ -108,9 +105,13 @@ def _expanded(layer: Layer, sources: list[Node], earlier: Mapping[str, LayerNode
                 f"its input {ids.name!r} is sparse, which only Dense can read; put a Dense layer "
                 "first, and scale the matrix itself if need be"
             )
-        *inner, y = _new_primitives(layer._expand_among(earlier, *sources))
+        primitives = [*_new_primitives(layer._expand_among(earlier, *sources))]
+        _check_expansion(primitives)
+        check_elementwise(getattr(layer, "activation", None))
     except UsageError as error:
-        raise UsageError(f"layer {name!r}: {error}") from error.__cause__
+        error.args = (f"layer {name!r}: {error}",)
+        raise
+    *inner, y = primitives
     y.name = name
     for number, each in enumerate(inner):
         each.name, each.inside = f"{name}\t{number}", name  # no name of a user's has a tab
@@ -129,20 +130,44 @@ def _new_primitives(y: Node) -> dict[Primitive, None]:
     return {x: None for operand in y.operands for x in _new_primitives(operand)} | {y: None}
 
 
+def _check_expansion(primitives: list[Primitive]) -> None:
+    """A layer has one set of owners and one dict of weights, which all its primitives share."""
+    if not primitives:
+        raise UsageError("its _expand made no primitive; for a copy, give Rows(lambda x: x, x)")
+    y, names = primitives[-1], [name for each in primitives for name in each.params]
+    if len({*names}) < len(names):
+        raise UsageError(f"its primitives have the weights {names}; give each its own name")
+    for x in primitives:
+        for i, operand in enumerate(x.operands):
+            whole = i in getattr(x, "vectors", ())
+            if operand in primitives and not _on_sites_of(y, operand, whole):
+                raise UsageError(
+                    f"its {type(x).__name__} reads a {type(operand).__name__} of shape "
+                    f"{operand.shape}, which is neither on the sites of the result {y.shape} nor a "
+                    "Total of those among the `vectors` of Rows; make two layers of them"
+                )
+
+
+def _on_sites_of(y: Primitive, x: Node, whole: bool) -> bool:
+    if isinstance(x, Total) and not x.per_site:
+        return whole and x.source.grid == y.grid
+    return x.grid == y.grid and not (isinstance(y, Total) and not y.per_site)
+
+
 def _check_window(node: LayerNode, x: Node) -> None:
     windows = (w for each in node.primitives if isinstance(w := each.connectivity, Window))
     spans = any(max(axis.size, axis.stride, axis.repeat) > 1 for w in windows for axis in w.axes)
     if spans and x.flattened and x.sites == math.prod(x.flattened):
         for argument in (f.name for f in fields(node.layer) if f.name in WINDOW_SIZES):
             if isinstance(size := getattr(node.layer, argument), int):
-                error = AmbiguousWindowError(
+                raise AmbiguousError(
                     f"layer {node.name!r}: {argument} is {size}, which could run along the line "
                     f"of {x.sites} sites that {x.name!r} is, or over the grid {x.flattened} that a "
                     f"layer on a graph has flattened; give ({size},) for the line, or put "
-                    f"pt.Reshape({(*x.flattened, x.features)}) before it"
+                    f"pt.Reshape({(*x.flattened, x.features)}) before it",
+                    node.name,
+                    {argument: [size]},
                 )
-                error.layer, error.argument = node.name, argument
-                raise error
 
 
 class Replay:

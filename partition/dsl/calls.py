@@ -16,6 +16,14 @@ from partition.ir.primitive import Primitive
 MOST_IDS = 2_000_000_000
 
 
+class AmbiguousError(UsageError):
+    """A layer could mean two things. `saved` has the arguments for what it means in old files."""
+
+    def __init__(self, message: str, layer: str = "", saved: Mapping[str, Any] = {}) -> None:
+        super().__init__(message)
+        self.layer, self.saved = layer, saved
+
+
 @dataclass(frozen=True)
 class Layer:
     """An immutable description. Each call of it on a value makes a node with weights of its own."""

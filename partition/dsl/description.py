@@ -15,8 +15,8 @@ import numpy as np
 from partition.dsl import edges, layers
 from partition.dsl.arguments import ACTIVATIONS, JaxFunction
 from partition.dsl.behaviour import behaviour, difference, trials
-from partition.dsl.building import WINDOW_SIZES, AmbiguousWindowError, Replay
-from partition.dsl.calls import Input, kind
+from partition.dsl.building import WINDOW_SIZES, Replay
+from partition.dsl.calls import AmbiguousError, Input, kind
 from partition.dsl.models import Model, with_outputs
 from partition.dsl.weights import Weight
 from partition.errors import UsageError, check_name
@@ -172,10 +172,10 @@ def _build(description: dict[str, Any], place: str, trained: bool) -> Model:
     )
     try:
         return Model(inputs, ends)
-    except AmbiguousWindowError as error:  # in a file of version 1 or 2, it runs along the line
+    except AmbiguousError as error:  # in a file of version 1 or 2, it has one meaning
         for arguments in (entry["arguments"] for entry in description["layers"]):
             if arguments["name"] == error.layer:
-                arguments[error.argument] = [arguments[error.argument]]
+                arguments |= error.saved
         return _build(description, place, trained)
 
 
@@ -196,6 +196,8 @@ def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
     for node, old, new in zip(
         model.dataflow.layers, saved["layers"], given["layers"], strict=False
     ):
+        if "vector" not in old["arguments"] and new["arguments"].get("vector") == "sites":
+            del new["arguments"]["vector"]  # which is what versions 1 and 2 meant
         for argument, trial in trials(node).items():
             if isinstance(was := old["arguments"].get(argument), dict) and was.get("behaviour"):
                 new["arguments"][argument] = was  # so its name does not matter

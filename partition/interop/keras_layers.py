@@ -206,6 +206,6 @@ _TRANSLATIONS: dict[str, Callable[[Config, Shape], Layer]] = {
     "Rescaling": lambda config, _: layers.Rescale(config["scale"], config["offset"]),
     "Flatten": lambda *_: layers.Flatten(),
     "Add": lambda *_: layers.Add(),
-    "Multiply": lambda *_: layers.Multiply(),
+    "Multiply": lambda *_: layers.Multiply(vector="features"),
     "Concatenate": lambda *_: layers.Concat(),
 }

@@ -77,7 +77,7 @@ class Translation:
             self._add(name, layer, sources)
             return
         merges = kind in ("Add", "Multiply")
-        self._add(name, layer, self._broadcast(name, kind, sources) if merges else sources)
+        self._add(name, layer, self._broadcast(name, sources) if merges else sources)
         if kind == "Reshape" and self.channels_first and len(self._nodes[name].shape) > 1:
             raise UsageError("it makes a channels-first grid; use channels_last in Keras")
 
@@ -93,22 +93,18 @@ class Translation:
             orders = self.rows if isinstance(layer, dsl.Dense) else self._orders
             orders[name] = self._orders[sources[0]]
 
-    def _broadcast(self, name: str, kind: str, sources: list[str]) -> list[str]:
+    def _broadcast(self, name: str, sources: list[str]) -> list[str]:
         """Keras repeats a value of one site for all sites, as we do a vector."""
         shapes, found = [self._nodes[x].shape for x in sources], []
         grid = max((shape[:-1] for shape in shapes), key=lambda grid: (len(grid), math.prod(grid)))
-        for i, (x, (*own, features)) in enumerate(zip(sources, shapes, strict=True)):
+        for i, (x, (*own, _)) in enumerate(zip(sources, shapes, strict=True)):
             if self.channels_first and len(own) < len(grid):
                 raise UsageError(
                     f"it repeats {x!r} along the features of a channels-first grid; use "
                     "channels_last in Keras"
                 )
             if tuple(own) != grid and math.prod(own) == 1:
-                if kind == "Multiply" and grid == (features,):  # we would take it as a line too
-                    x = self._add(f"{name}/site_{i}", dsl.Reshape((1, features)), [x])
-                    x = self._add(f"{name}/line_{i}", dsl.Upsample(grid), [x])
-                elif own:
-                    x = self._add(f"{name}/vector_{i}", dsl.Flatten(), [x])
+                x = self._add(f"{name}/vector_{i}", dsl.Flatten(), [x]) if own else x
             found.append(x)
         return found
 

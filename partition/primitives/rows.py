@@ -87,7 +87,8 @@ class Rows(Primitive):
     ) -> str:
         names, features = [*operands], [x.features for x in self.operands]
         for i in self.vectors:
-            names[i], features[i] = c.b.reshape(names[i], 1, -1), self.operands[i].sites
+            features[i] = self.operands[i].sites
+            names[i] = c.b.reshape(names[i], 1, features[i])
         if 0 in self.vectors:  # the first gives the number of rows
             names[0] = c.b("Expand", names[0], [1, self.sites, 1])
         names += map(c.b.constant, weights)
@@ -171,5 +172,6 @@ class Whole(Primitive):
         def example(x: Array) -> Array:
             return self.function(x.reshape(self.sites, self.features, 1))
 
-        y = c.rows(example, [c.b.reshape(operands[0], 1, -1)], [self.sites * self.features])
+        size = self.sites * self.features
+        y = c.rows(example, [c.b.reshape(operands[0], 1, size)], [size])
         return c.b.reshape(y, self.sites, self.features)

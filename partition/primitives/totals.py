@@ -81,7 +81,7 @@ class Total(Primitive):
         if place.result_parts:
             return Inner()
         first = lowering.move(Sum, result, result, "inner", self.how == "max")
-        both = replace(result, rows=2 * result.rows)  # the maxima's sum and their number
+        both = replace(result, rows=2 * result.rows)  # see `_largest`
         return Inner((first, lowering.move(Sum, both, both, "inner"))[: 1 + (self.how == "max")])
 
     @property
@@ -123,16 +123,22 @@ class Total(Primitive):
 
     def _largest(self, c: Context, x: Array) -> Array:
         copy = self._own(c, kernels.for_comparing(c.backend, x), -np.inf)
-        wins = (copy == c.move(copy.max((0, 2), keepdims=True))).reshape(x.shape)
+        top = c.move(copy.max((0, 2), keepdims=True))
+        # The winners' distance from the top is 0 and carries the gradient. It also carries a NaN,
+        # which a maximum over devices may drop.
+        wins = (copy == top) | jnp.isnan(copy)
+        gaps = jnp.where(wins & ~jnp.isinf(copy), x.reshape(copy.shape) - top, 0)
         both = c.move(
-            jnp.stack([self._sum(c, jnp.where(wins, y, 0)) for y in (x, jnp.ones_like(x))])
+            jnp.stack([self._sum(c, y.astype(x.dtype).reshape(x.shape)) for y in (gaps, wins)])
         )
-        return both[0] / lax.stop_gradient(both[1])
+        return top[0] + both[0] / lax.stop_gradient(both[1])
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         if self.average:
             return c.b.constant(c.weight(self.average.name))
-        x = c.b.reshape(operands[0], self.source.sites, self.sites, -1)
+        x = c.b.reshape(
+            operands[0], self.source.sites, self.sites, self.source.features // self.sites
+        )
         return c.b.reshape(
             c.b(f"Reduce{self.how.capitalize()}", x, [1, 3], keepdims=0), self.sites, 1
         )

@@ -284,7 +284,7 @@ def test_version_and_models(partition):
     assert re.fullmatch(r"partition \d\S+\nJAX 0\.\S+\ndevices: cpu.*\nkernel: native-\w+\n", out)
     status, out, _ = partition("models")
     rows = {line.split()[0]: line.split()[1:3] for line in out.splitlines()}
-    assert (status, len(rows), rows["genome"]) == (0, 13, ["2000000×4", "34,826,541"])
+    assert (status, len(rows), rows["genome"]) == (0, 14, ["2000000×4", "34,826,541"])
 
 
 def test_help_is_whole_and_loads_no_heavy_library():

@@ -129,7 +129,9 @@ def test_shared_and_transposed_products(name, seed):
 
     shared = functools.partial(operations.local_product, kernel(name))
     assert_close(differentiate(shared, table, dy, x, w, bias), (y, dx, dw.sum(0), dbias))
-    transposed = functools.partial(operations.transposed_product, kernel(name), outputs=inputs)
+    transposed = functools.partial(
+        operations.transposed_product, kernel(name), outputs=inputs, boxes=None
+    )
     assert_close(differentiate(transposed, table, x, dy, copies), (dx, y, dw))
 
 

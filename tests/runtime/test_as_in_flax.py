@@ -11,6 +11,7 @@ from moved import moved_bytes
 from scipy import sparse
 
 import partition as pt
+from partition.dsl.description import describe, restore
 from partition.kernels.portable.costs import PortableCosts
 
 
@@ -107,12 +108,21 @@ def test_equal_maxima_on_several_devices_share_the_gradient():
     check(rng, plan, lambda _, x: x.max(1), x)
 
 
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_maximum_keeps_a_nan_and_extreme_values(devices):
+    least = np.finfo(np.float32).min
+    rows = [1, 2, np.nan, 9, 3, 4], [least] * 6, [-np.inf] * 6, [0, np.inf, 1, 1, np.inf, 1]
+    x = np.array(rows, np.float32)[:, :, None]
+    net = network(pt.plan(pt.sequential((6, 1), pt.GlobalPool("max")), devices, 4))
+    np.testing.assert_array_equal(net(x), x.max(1))
+
+
 JOINS = {
     "add": (pt.Add(), jnp.add),
-    "multiply": (pt.Multiply(), jnp.multiply),
+    "multiply": (pt.Multiply(vector="features"), jnp.multiply),
     "concat": (pt.Concat(), lambda v, x: jnp.concatenate(jnp.broadcast_arrays(v, x), -1)),
     "map": (
-        pt.Map(lambda v, x: v / jnp.sqrt(x @ x)),
+        pt.Map(lambda v, x: v / jnp.sqrt(x @ x), vector="features"),
         lambda v, x: v / jnp.sqrt((x * x).sum(-1, keepdims=True)),
     ),
 }
@@ -121,7 +131,6 @@ JOINS = {
 @pytest.mark.parametrize("devices", tiered(range(1, 8), [3], [1, 7]))
 @pytest.mark.parametrize("join", JOINS)
 def test_a_vector_is_repeated_for_each_row(join, devices):
-    """There are as many sites as features, so only its origin says that the vector has no sites."""
     rng, x = np.random.default_rng(devices), pt.Input((5, 5))
     gate = pt.Dense(5, use_bias=False, name="gate")(pt.GlobalPool()(x))
     model = pt.Model(x, JOINS[join][0](gate, x))
@@ -132,9 +141,30 @@ def test_a_vector_is_repeated_for_each_row(join, devices):
 
 def test_a_vector_with_a_value_for_each_site_scales_its_site():
     x, v = pt.Input((3, 3)), pt.Input((3,), "v")
-    net = network(pt.plan(pt.Model([x, v], pt.Multiply()(x, v)), 2, 1))
+    net = network(pt.plan(pt.Model([x, v], pt.Multiply(vector="sites")(x, v)), 2, 1))
     y = net({"x": np.ones((1, 3, 3)), "v": [[1.0, 2, 3]]})
     assert y[0].tolist() == [[1] * 3, [2] * 3, [3] * 3]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(pt.Multiply(), (3, 3)), (pt.Map(jnp.add), (3, 3)), (pt.Map(jnp.append), (3, 2))],
+)
+def test_a_vector_that_could_be_sites_or_features_is_refused(layer, shape):
+    x, v = pt.Input(shape), pt.Input((3,), "v")
+    with pytest.raises(ValueError, match=r"layer .*'v' has 3 values.*vector=\"sites\" or"):
+        pt.Model([x, v], layer(x, v))
+
+
+def test_a_vector_in_a_file_of_version_2_has_a_value_for_each_site():
+    x, v = pt.Input((3, 3)), pt.Input((3,), "v")
+    sites, features = (pt.Model([x, v], pt.Multiply(vector=k)(x, v)) for k in ("sites", "features"))
+    old = describe(sites)
+    del old["layers"][0]["arguments"]["vector"]
+    assert restore(old, sites, "old") is sites
+    with pytest.raises(ValueError, match="saved for another model"):
+        restore(old, features, "old")
+    assert describe(restore(old, None, "old")) == describe(sites)
 
 
 def test_a_reshape_that_keeps_the_features_keeps_the_owners():

@@ -135,3 +135,12 @@ def test_refusals(tmp_path):
         started(pt.sequential((2,), pt.Dense(1))).export(tmp_path / "model.pb")
     with pytest.raises(ValueError, match=r"take 3\.6 GB or more, and the limit is 2 GB"):
         exporter(tmp_path / "model.jax", pt.sequential((30_000,), pt.Dense(30_000)))
+
+
+@pytest.mark.parametrize(
+    "layer", [pt.GlobalPool(), pt.GroupNorm(1), pt.LayerNorm(), pt.BatchNorm(), pt.Conv(2, 3)]
+)
+def test_an_empty_batch_in_onnx(layer, tmp_path):
+    net = started(pt.sequential((5, 2), layer))
+    (y,) = check_onnx(net, tmp_path).run(None, examples(net.plan.model, 0))
+    assert y.shape == (0, *net.plan.model.output_shape)

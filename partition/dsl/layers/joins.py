@@ -3,45 +3,48 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from partition.dsl.calls import Layer
+from partition.dsl.calls import AmbiguousError, Layer
 from partition.errors import UsageError
 from partition.ir.nodes import Node, Shape
 from partition.ir.primitive import Primitive
-from partition.primitives import EachRow, GatherFlat, Rows, Total, alike
+from partition.primitives import EachRow, GatherFlat, Rows, alike
 from partition.primitives.deferred import jax, jnp
 
 _SEVERAL = 2, math.inf, "two or more, in a pt.Model"
+Vector = Literal["auto", "sites", "features"]  # what a vector's values stand for
 
 
 def _shapes(sources: tuple[Node, ...]) -> str:
     return ", ".join(f"{x.name!r} {x.shape}" for x in sources)
 
 
-def _beside(sources: tuple[Node, ...], rowwise: bool = False) -> tuple[list[Node], list[int]]:
+def _beside(sources: tuple[Node, ...], vector: str = "features") -> tuple[list[Node], list[int]]:
     """The values that give the rows, and the positions of the vectors that are repeated for them.
 
-    If a layer is `rowwise`, a vector with a value for each site of a line is one more value on it.
+    Unless `vector` is "features", one with a value for each site of a line is a value on that line.
     """
     on_sites = [x for x in sources if not x.is_vector]
 
     def repeated(x: Node) -> bool:
-        on_line = rowwise and x.grid == on_sites[0].grid and not _is_pooled(x)
-        return x.is_vector and not on_line
+        return x.is_vector and (vector == "features" or x.grid != on_sites[0].grid)
 
     vectors = [i for i, x in enumerate(sources) if on_sites and repeated(x)]
     return [x for i, x in enumerate(sources) if i not in vectors], vectors
 
 
-def _is_pooled(x: Node) -> bool:
-    """Whether a vector follows from a total over sites, and so has no sites of its own."""
-    found = [x]
-    for y in found:
-        found += {z for z in getattr(y, "operands", ()) if z.is_vector and z not in found}
-    return any(isinstance(y, Total) and not y.inside for y in found)
+def _refuse_either_way(layer: "Multiply | Map", rows: list[Node]) -> None:
+    """For `rows` among which a vector could as well be the features of each site."""
+    if layer.vector == "auto" and (x := next((x for x in rows if x.is_vector), None)):
+        raise AmbiguousError(
+            f"the vector {x.name!r} has {x.sites} values, which could be one for each site, or "
+            'features that every site gets; give vector="sites" or vector="features"',
+            str(layer.name),
+            {"vector": "sites"},
+        )
 
 
 def _widths(sources: tuple[Node, ...], vectors: list[int]) -> list[int]:
@@ -87,10 +90,15 @@ class Add(Layer):
 class Multiply(Layer):
     """The product of two or more values. One that has one feature scales all of the others'."""
 
+    _: KW_ONLY
+    vector: Vector = "auto"
+
     _takes: ClassVar = _SEVERAL
 
     def _expand(self, *sources: Node) -> Primitive:
-        rows, vectors = _beside(sources, rowwise=True)
+        rows, vectors = _beside(sources, self.vector)
+        if any(x.features == x.sites > 1 for x in rows):
+            _refuse_either_way(self, rows)
         shape = _shape_of(rows, max(widths := _widths(sources, vectors)))
         if len({*widths} - {1}) > 1:
             raise UsageError(
@@ -109,6 +117,8 @@ class Map(Layer):
     """
 
     function: Callable[..., Any]
+    _: KW_ONLY
+    vector: Vector = "auto"
 
     _takes: ClassVar = 1, math.inf, "one or more"
 
@@ -120,7 +130,9 @@ class Map(Layer):
             )
 
     def _expand(self, *sources: Node) -> Primitive:
-        on_rows, vectors = _beside(sources, rowwise=True)
+        on_rows, vectors = _beside(sources, self.vector)
+        if any(x.features > 1 and x.sites > 1 for x in on_rows):
+            _refuse_either_way(self, on_rows)
         rows = [jax.ShapeDtypeStruct((n,), "float32") for n in _widths(sources, vectors)]
         try:
             y = jax.eval_shape(lambda *rows: self.function(*rows), *rows)

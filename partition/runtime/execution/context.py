@@ -90,14 +90,16 @@ class Context:
         return y if activation is None else self.clear_padding(self.call_activation(activation, y))
 
     def call_activation(self, activation: Any, y: Array) -> Array:
+        function = getattr(jax.nn, activation) if isinstance(activation, str) else activation
         try:
-            result = (getattr(jax.nn, activation) if isinstance(activation, str) else activation)(y)
+            one = jax.eval_shape(lambda x: function(x), jax.ShapeDtypeStruct((1, 1, 1), y.dtype))
+            result = function(y) if one.shape == (1, 1, 1) else None
         except jax.errors.JAXTypeError as error:
             raise UsageError(
                 f"layer {self.place.node.scope!r}: JAX cannot trace its activation "
                 f"({type(error).__name__}); write it with jax.numpy, and not NumPy, math or `if`"
             ) from error
-        if jnp.shape(result) != y.shape:
+        if result is None or jnp.shape(result) != y.shape:
             raise UsageError(
                 f"layer {self.place.node.scope!r}: its activation changes the shape of its "
                 "argument; give an elementwise function"
