@@ -95,6 +95,8 @@ class Model:
         return self._frozen
 
     def with_numbering(self, numbering: Any) -> "Model":
+        if numbering == self.numbering:
+            return self
         model = copy.copy(self)
         model.numbering = numbering
         return model
