@@ -43,7 +43,7 @@ def memory_chart(kinds: Mapping[str, int], capacity: int) -> str:
 
 def speedup_chart(curve: list[dict[str, Any]]) -> str:
     """Both axes are logarithmic. A hollow point does not fit in memory."""
-    left, right, top, bottom = 46, _WIDTH - 24, 34, 290
+    left, right, top, bottom = 60, _WIDTH - 24, 34, 290
     names = "parts_only", "replicas_only", "recommended"
     speedups = [point[name]["speedup"] for point in curve for name in names if point[name]]
     most = max(curve[-1]["devices"], 2)
@@ -67,7 +67,7 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
         points = [at(devices, way["speedup"]) for devices, way in ways]
         wide = 'stroke-width="7" opacity=".45"' if name == "recommended" else 'stroke-width="2"'
         style = f'fill="none" stroke="{_COLOURS[i]}" {wide}'
-        key, title = left + 140 * i, name.replace("_", " ").replace("recommended", "chosen mix")
+        key, title = left + 135 * i, name.replace("_", " ").replace("recommended", "chosen mix")
         shapes += [_line(points, style), _line([(key, 10), (key + 18, 10)], style)]
         shapes.append(_text(key + 24, 14, title))
         for (x, y), (devices, way) in zip(points, ways, strict=True):
