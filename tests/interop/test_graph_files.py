@@ -108,7 +108,7 @@ WIRING = pd.DataFrame([[0, 2.5, 0], [1, 0, 0], [0, 3, 4]], *[["AVAL", "NA", "R 1
         WIRING.to_csv(sep=";", decimal=",", index_label="pre\\post"),
         WIRING.to_csv(sep=" ", index_label=False),
         WIRING.iloc[:, ::-1].to_csv(sep="\t"),
-        "Synapses,,,,\n# a note\n" + WIRING.replace(0, np.nan).to_csv(lineterminator=",\r\n"),
+        "Synapses,,,,\n# a note\n" + WIRING.replace(0, np.nan).to_csv().replace("\n", ",\r\n"),
     ],
 )
 def test_an_adjacency_matrix_with_names(read, text):

@@ -4,6 +4,7 @@ Each plan has random owners, and the split of its name wherever a layer allows t
 the first weights of seed 0, and `expected.npz` what the release that wrote them predicted.
 """
 
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -83,5 +84,7 @@ def test_a_plan_opens_with_its_splits_and_owners(split, tmp_path):
 def test_a_seed_gives_the_same_first_weights_and_outputs(split):
     net = network(pt.Plan.load(FILES / f"{split}.json", every_layer()))
     saved = pt.load(FILES / "network", model=every_layer())
-    jax.tree.map(np.testing.assert_allclose, net.get_weights(), saved.get_weights())
+    # JAX 0.10.2 drew them. Later versions round `random.normal` differently, from the same bits.
+    same = partial(np.testing.assert_allclose, rtol=1e-7 if jax.__version__ == "0.10.2" else 1e-6)
+    jax.tree.map(same, net.get_weights(), saved.get_weights())
     assert_close(net.predict(X), {key: expected()[key] for key in ("logits", "sites")})
