@@ -8,7 +8,7 @@ from partition.models import deepface
 import partition as pt
 from partition.benchmark import sizes
 from partition.benchmark.cores import only_cores
-from partition.benchmark.limits import Limits, Work, step_work
+from partition.benchmark.limits import Limits, StepWork, step_work
 from partition.hardware.machine import cores
 
 
@@ -20,7 +20,7 @@ def test_arithmetic_leaves_out_the_inputs_gradient():
 
 
 def test_the_slower_of_arithmetic_and_memory_is_the_limit():
-    assert [Limits(10, 2).seconds(Work(*work)) for work in ((50, 4), (50, 40))] == [5, 20]
+    assert [Limits(10, 2).seconds(StepWork(*work)) for work in ((50, 4), (50, 40))] == [5, 20]
 
 
 def test_a_model_is_sized_to_the_speed_and_to_the_memory(monkeypatch):
