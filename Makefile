@@ -22,6 +22,7 @@ install: $(READY)
 $(READY): pyproject.toml CMakeLists.txt $(wildcard partition/kernels/*/*.cc partition/kernels/*/*.h)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps nequix==0.4.5 # whose own requirements include CUDA
 	touch $@
 
 demo: $(READY)

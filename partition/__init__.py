@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from partition.interop import *  # noqa: F403
     from partition.planning import *  # noqa: F403
     from partition.runtime import *  # noqa: F403
+    from partition.tracing import *  # noqa: F403
     from partition.training import *  # noqa: F403
 
 _EXPORTS = {
@@ -22,6 +23,7 @@ _EXPORTS = {
     "interop": "from_flax from_keras read_graph to_flax",
     "planning": "Hardware Plan plan",
     "runtime": "Network load use_cpu_devices",
+    "tracing": "split",
     "training": "ClusterError Downpour Sandblaster Sync ftrl lazy train",
 }
 _PACKAGES = {name: package for package, names in _EXPORTS.items() for name in names.split()}

@@ -1,5 +1,6 @@
 """A layer's halo as messages, and their schedule in rounds of one `ppermute` each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -55,14 +56,18 @@ class Messages:
 
 
 def find_messages(connectivity: Reads, inputs: Parts, outputs: Parts) -> Messages:
-    """Each input site goes once to each other device that reads it."""
+    parts = map(outputs.sites, range(len(outputs.counts)))
+    return halo_messages(inputs.owners, map(connectivity.sources, parts))
+
+
+def halo_messages(owners: np.ndarray, reads: Iterable[np.ndarray]) -> Messages:
+    """Each site goes once to each other device that reads it. `reads` are by device."""
     halos = []
-    for target in range(len(outputs.counts)):
-        read = connectivity.sources(outputs.sites(target))
-        halo = read[inputs.owners[read] != target].astype(np.int32)
-        halos.append(halo[np.argsort(inputs.owners[halo], kind="stable")])
+    for target, read in enumerate(reads):
+        halo = read[owners[read] != target].astype(np.int32)
+        halos.append(halo[np.argsort(owners[halo], kind="stable")])
     sites, ends = np.concatenate(halos), np.cumsum([len(halo) for halo in halos])
-    sources = inputs.owners[sites]
+    sources = owners[sites]
     starts = np.union1d(np.flatnonzero(np.diff(sources, prepend=-1)), ends[ends < len(sites)])
     targets = np.searchsorted(ends, starts, side="right")
     return Messages(sources[starts], targets, starts, np.diff(starts, append=len(sites)), sites)

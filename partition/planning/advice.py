@@ -45,11 +45,11 @@ def _advise(plan: Plan) -> dict[str, Any]:
                 }
             )
     alone_ways = [each[-1] for each in ways.values()]
-    enough = _first_of_the_fastest(alone_ways)
-    worth = _first_of_the_fastest([way for each in ways.values() for way in each])
+    enough = fastest(alone_ways)
+    worth = fastest([way for each in ways.values() for way in each])
     return {
         "options": ways[plan.devices],
-        "recommended": _first_of_the_fastest(ways[plan.devices][::-1]),
+        "recommended": fastest(ways[plan.devices][::-1]),
         "useful_parts": enough and enough["parts"],
         "useful_devices": worth and worth["parts"] * worth["replicas"],
         "curve": [
@@ -57,14 +57,15 @@ def _advise(plan: Plan) -> dict[str, Any]:
                 "devices": count,
                 "parts_only": each[-1],
                 "replicas_only": each[0],
-                "recommended": _first_of_the_fastest(each[::-1]),
+                "recommended": fastest(each[::-1]),
             }
             for count, each in ways.items()
         ],
     }
 
 
-def _first_of_the_fastest(ways: list[dict[str, Any]]) -> dict[str, Any] | None:
+def fastest(ways: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The first that fits and is about as fast as any."""
     fitting = [way for way in ways if way["fits"]]
     best = max((way["speedup"] for way in fitting), default=0)
     return next((way for way in fitting if way["speedup"] >= _AS_FAST * best), None)

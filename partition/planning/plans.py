@@ -134,11 +134,11 @@ class Plan:
         return f"<Plan: {self.model.num_parameters:,} parameters, devices={self.devices}>"
 
     def __str__(self) -> str:
-        return _terminal().plan_text(self)
+        return _terminal().as_text(self.__rich__())
 
     def _repr_html_(self) -> str:
         """For notebooks."""
-        return _terminal().plan_html(self)
+        return _terminal().as_html(self.__rich__())
 
     def __rich__(self) -> Any:
         return _terminal().plan_view(self)

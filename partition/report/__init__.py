@@ -4,4 +4,4 @@ from partition.report.bench import bench_view
 from partition.report.page import plan_page
 from partition.report.runs_html import runs_page
 from partition.report.runs_terminal import runs_view
-from partition.report.terminal import plan_html, plan_text, plan_view, show
+from partition.report.terminal import plan_view, show

@@ -44,7 +44,7 @@ def memory_chart(kinds: Mapping[str, int], capacity: int) -> str:
 def speedup_chart(curve: list[dict[str, Any]]) -> str:
     """Both axes are logarithmic. A hollow point does not fit in memory."""
     left, right, top, bottom = 60, _WIDTH - 24, 34, 290
-    names = "parts_only", "replicas_only", "recommended"
+    names = [x for x in ("parts_only", "replicas_only", "recommended") if x in curve[0]]
     speedups = [point[name]["speedup"] for point in curve for name in names if point[name]]
     most = max(curve[-1]["devices"], 2)
     low, high = math.floor(math.log2(min(speedups))), math.ceil(math.log2(max(*speedups, most)))
@@ -76,6 +76,15 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
             paint = f'{fill} stroke="{_COLOURS[i]}"'
             shapes.append(f'<circle cx="{x}" cy="{y}" r="3" {paint}>{tip}</circle>')
     return _svg("speedup", "Predicted speed-up against the number of devices", 332, shapes)
+
+
+def owners_chart(owners: Any) -> str:
+    """A strip of evenly spaced rows."""
+    cells = min(len(owners), _WIDTH // 2)
+    width, chosen = _WIDTH / cells, (owners[i * len(owners) // cells] for i in range(cells))
+    cell = '<rect x="{:.1f}" width="{:.1f}" height="16" fill="{}"/>'
+    shapes = [cell.format(i * width, width + 0.5, colour(x)) for i, x in enumerate(chosen)]
+    return _svg(f"owners-{len(owners)}", "The owner of each row", 16, shapes)
 
 
 def time_chart(name: str, chart: Chart, runs: Sequence[str]) -> str:

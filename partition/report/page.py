@@ -12,7 +12,7 @@ from partition.planning.advice import advise
 from partition.planning.plans import Plan
 from partition.report import text, traffic
 from partition.report.charts import colour, memory_chart, speedup_chart
-from partition.report.markup import asset, key, table
+from partition.report.markup import asset, bars, key, table, verdict
 from partition.report.panels import Panel, pack, panels
 
 _MOST_BINS = 256
@@ -37,16 +37,11 @@ def plan_page(plan: Plan, name: str = "") -> str:
         "peers": _peers(between, plan.devices),
         "layers": _layers(moved, plan.devices),
     }
-    fit = "good" if plan.costs.fits() else "bad"
-    verdict = zip(text.verdict(plan, advice=True).items(), (fit, "", ""), strict=True)
     scripts = "decode.js", "maps.js", "traffic.js", "page.js"
     return Template(asset("page.html")).substitute(
         name=escape(name or text.outline(plan)),
         headline=escape(text.headline(plan)),
-        verdict="".join(
-            f'<div class="{kind}"><dt>{label}</dt><dd>{escape(line)}</dd></div>'
-            for (label, line), kind in verdict
-        ),
+        verdict=verdict(text.verdict(plan, advice=True), plan.costs.fits()),
         options=table(text.option_rows(plan), marked="recommended"),
         choice=text.CHOICE,
         curve=table(text.curve_rows(plan)),
@@ -55,7 +50,7 @@ def plan_page(plan: Plan, name: str = "") -> str:
         causes=" ".join(key(colour(i), cause) for i, cause in enumerate(text.CAUSES.values())),
         times=_times(plan),
         layers=table([row[:-2] for row in text.layer_rows(plan)]),
-        traffic=escape(text.traffic(plan)),
+        traffic=escape(text.traffic(plan.summary())),
         most=decimal(int(matrix.max())),
         last_device=plan.devices - 1,
         figures="\n".join(_figure(panel, moved[panel.place.node.name]) for panel in maps)
@@ -79,15 +74,11 @@ def _figure(panel: Panel, moved: traffic.LayerTraffic) -> str:
 def _times(plan: Plan) -> str:
     seconds = plan.costs.seconds()
     slowest = max(seconds, key=lambda name: sum(seconds[name]))
-    rows, bars = [["layer", "time", *text.CAUSES.values(), ""]], []
+    rows = [["layer", "time", *text.CAUSES.values(), ""]]
     for name, own in seconds.items():
         parts = (text.duration(each) if each else "-" for each in own)
         rows.append([name, text.duration(sum(own)), *parts, "slowest" * (name == slowest)])
-        widths = enumerate(each / sum(seconds[slowest]) for each in own)
-        bars.append(
-            "".join(f'<i style="width:{x:.2%};background:{colour(i)}"></i>' for i, x in widths)
-        )
-    return table(rows, marked="slowest", bars=bars)
+    return table(rows, marked="slowest", bars=bars([*seconds.values()]))
 
 
 def _peers(between: traffic.Pairs, devices: int) -> dict[str, Any]:

@@ -21,20 +21,23 @@ _WIDE = 10_000  # nothing is wrapped or cut
 
 def plan_view(plan: Plan, name: str = "", advice: bool = False) -> RenderableType:
     kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in text.memory_kinds(plan).items())
-    verdict = text.verdict(plan, advice)
-    width = max(map(len, verdict)) + 2
     return Group(
         Text(f"{name}: " * bool(name) + text.headline(plan)),
         "",
-        *(Text.assemble((label.ljust(width), "bold"), line) for label, line in verdict.items()),
+        *labelled(text.verdict(plan, advice)),
         "",
         table(text.layer_rows(plan), left=3),
         "",
         *_map(plan),
-        Text(text.traffic(plan)),
+        Text(text.traffic(plan.summary())),
         Text(f"Memory of each device: {kinds}."),
         *(_advice(plan) if advice else ()),
     )
+
+
+def labelled(lines: dict[str, str]) -> list[Text]:
+    width = max(map(len, lines)) + 2
+    return [Text.assemble((label.ljust(width), "bold"), line) for label, line in lines.items()]
 
 
 def _advice(plan: Plan) -> list[RenderableType]:
@@ -47,13 +50,13 @@ def _advice(plan: Plan) -> list[RenderableType]:
     ]
 
 
-def plan_text(plan: Plan) -> str:
-    return _render(plan_view(plan), colour=False)
+def as_text(view: RenderableType) -> str:
+    return _render(view, colour=False)
 
 
-def plan_html(plan: Plan) -> str:
+def as_html(view: RenderableType) -> str:
     console = Console(file=io.StringIO(), width=_WIDE, force_jupyter=False, record=True)
-    console.print(plan_view(plan))
+    console.print(view)
     block = '<pre style="line-height: 1.2; white-space: pre; overflow-x: auto">{code}</pre>'
     return console.export_html(inline_styles=True, code_format=block)
 

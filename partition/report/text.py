@@ -105,10 +105,9 @@ def layer_rows(plan: Plan) -> Cells:
     return rows
 
 
-def traffic(plan: Plan) -> str:
-    summary = plan.summary()
+def traffic(summary: dict[str, Any], unit: str = "step") -> str:
     needed, sent = decimal(summary["needed_bytes"]), decimal(summary["sent_bytes"])
-    return f"Traffic a step: {needed} needed, {sent} sent with padding."
+    return f"Traffic a {unit}: {needed} needed, {sent} sent with padding."
 
 
 def memory(plan: Plan) -> str:

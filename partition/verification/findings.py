@@ -11,10 +11,10 @@ from partition.hardware.presets import platform_of
 from partition.kernels.choice import kernel_for_cpu
 from partition.planning.cost.memory import memory
 from partition.planning.plans import Plan
+from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import MOST_CPU_DEVICES, device_memory
 from partition.verification.agreement import bytes_to_compare, differences
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
-from partition.verification.targets import absent_mesh
 
 # Rounding can tip a ReLU or a maximum the other way, which changes gradients more than outputs.
 _TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (2e-2, 2e-1)}
@@ -41,7 +41,7 @@ def checks(plan: Plan, kernel: str = "auto") -> Iterator[Check]:
 
 def _for_accelerators(plan: Plan, kernel: str) -> Iterator[Check]:
     target = f"{plan.devices:,} × {plan.hardware.name}"
-    if (mesh := absent_mesh(plan)) is None:
+    if (mesh := absent_mesh(plan.hardware, plan.devices)) is None:
         extra = "tpu" if platform_of(plan.hardware) == "tpu" else "cuda"
         yield Check("compile", None, f"for {target}, install partition with its extra [{extra}]")
         if plan.devices <= MOST_CPU_DEVICES:

@@ -13,9 +13,9 @@ from typing import Any
 from calibrate import calibrate, least_seconds, probes, trained_seconds
 
 import partition as pt
+from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import keep_to_cpu
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
-from partition.verification.targets import absent_mesh
 
 # A shorter step is timed within pt.train, since feeding its batch is much of its time.
 _SHORT_SECONDS = 0.05
@@ -48,7 +48,7 @@ def compiled(hardware: str = "cpu") -> bool:
         print(f"{name:18}", end="")
         for devices in counts:
             plan = planned(name, devices, hardware)
-            if (mesh := absent_mesh(plan)) is None and not on_cpu:
+            if (mesh := absent_mesh(plan.hardware, plan.devices)) is None and not on_cpu:
                 sys.exit(f"no compiler for {hardware} is installed; see docs/accelerators.md")
             summary, step = plan.summary(), compile_step(plan, mesh)
             equal &= summary["sent_bytes"] == sent_bytes(step, devices)

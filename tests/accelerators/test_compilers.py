@@ -13,8 +13,8 @@ from graphs import every_kind
 import partition as pt
 from partition.hardware.presets import platform_of
 from partition.planning.making import changed
+from partition.runtime.mesh.absent import absent_mesh
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
-from partition.verification.targets import absent_mesh
 
 pytestmark = pytest.mark.compiler
 HARDWARE = os.environ.get("PARTITION_TEST_HARDWARE")
@@ -23,7 +23,7 @@ KERNELS = ["auto", "cuda"] if HARDWARE == "h100" else ["auto"]
 
 
 def compiled(plan, kernel="auto"):
-    mesh = absent_mesh(plan)
+    mesh = absent_mesh(plan.hardware, plan.devices)
     assert mesh is not None, "the compiler is not installed"
     assert mesh.devices.flat[0].platform == platform_of(plan.hardware) != "cpu"
     return compile_step(plan, mesh, kernel)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import partition as pt
 from partition.kernels.cuda.nvrtc import CompileError, compile_tile
 from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Untiled, Workload, tiles
-from partition.verification.targets import absent_mesh
+from partition.runtime.mesh.absent import absent_mesh
 
 pytestmark = pytest.mark.compiler
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/shapes.py"))
@@ -62,7 +62,7 @@ def test_an_error_has_the_compilers_words():
 def test_deepfaces_largest_layer_needs_no_patches(dtype):
     model = pt.sequential((63, 63, 16), pt.Local(16, 9, padding="VALID", activation="relu"))
     plan = pt.plan(model, 1, 64, hardware="h100", dtype=dtype)
-    mesh = absent_mesh(plan)
+    mesh = absent_mesh(plan.hardware, plan.devices)
     net = nnx.eval_shape(lambda: pt.Network(plan, rngs=nnx.Rngs(0), mesh=mesh, kernel="cuda"))
     structure, weights, tables = nnx.split(net, nnx.Param, ...)
 

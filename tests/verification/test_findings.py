@@ -72,7 +72,7 @@ def test_a_step_that_the_compiler_refuses(monkeypatch):
     def refuse(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room\nand much more")
 
-    monkeypatch.setattr(findings, "absent_mesh", lambda _: "a mesh")
+    monkeypatch.setattr(findings, "absent_mesh", lambda *_: "a mesh")
     monkeypatch.setattr(findings, "compile_step", refuse)
     found = next(checks(for_tpus(2)))
     assert found == ("compile", False, "for 2 × tpu-v5e: RESOURCE_EXHAUSTED: no room")

@@ -61,7 +61,8 @@ class Clock:
         inner = (move for op in computes for move in op.inner.moves)
         moves = (op for op in (*operations, *inner) if isinstance(op, Move))
         copied = self._passes.moved * sum(x.copied(batch) * x.times for x in moves) * FLOAT_BYTES
-        waits = [(self._transfer(x), x.times) for op in operations for x in op.transfers(batch)]
+        transfers = (x for op in operations for x in op.transfers(batch))
+        waits = [(transfer_seconds(x, self._devices, self._hardware), x.times) for x in transfers]
         return Seconds(
             sum(flops for flops, _ in work) / self._speed,
             (copied + sum(moved for _, moved in work)) / self._bandwidth,
@@ -101,15 +102,17 @@ class Clock:
         moved = weights * touched + runs * values * examples * FLOAT_BYTES
         return 2 * runs * node.multiply_adds * (spare or 1) * part * examples, moved
 
-    def _transfer(self, transfer: Transfer) -> tuple[float, float]:
-        round, hardware, per_host = transfer.round, self._hardware, self._hardware.devices_per_host
-        if round is None:
-            given = transfer.received, transfer.phases, self._devices, per_host, hardware
-            return collective_seconds(*given, transfer.personal)
-        # A round is as slow as its slowest pair.
-        if (round.sources // per_host == round.targets // per_host).all():
-            return transfer.received / hardware.link_bandwidth, hardware.link_latency
-        return transfer.received / hardware.network_bandwidth, hardware.network_latency
+
+def transfer_seconds(transfer: Transfer, devices: int, hardware: Hardware) -> tuple[float, float]:
+    """On the links, and in latency."""
+    round, per_host = transfer.round, hardware.devices_per_host
+    if round is None:
+        given = transfer.received, transfer.phases, devices, per_host, hardware
+        return collective_seconds(*given, transfer.personal)
+    # A round is as slow as its slowest pair.
+    if (round.sources // per_host == round.targets // per_host).all():
+        return transfer.received / hardware.link_bandwidth, hardware.link_latency
+    return transfer.received / hardware.network_bandwidth, hardware.network_latency
 
 
 def collective_seconds(

@@ -39,8 +39,7 @@ def cut_space(
 ) -> np.ndarray:
     """The owner of each site, given the owners of those other spaces that have them already."""
     loads = _loads(flow, space)
-    # Each layer counts alike, and a little more for each site keeps those without work spread out.
-    weights = 1 + (loads * (32 * len(loads)) // loads.sum(0)).sum(1)
+    weights = _weights(loads)
     if devices >= len(weights):
         return cut_work(np.ones_like(weights), devices)
     costs: Counter[_Read] = Counter()
@@ -64,18 +63,29 @@ def cut_space(
         sparse.vstack([anchors for _, anchors, _ in pieces], format="csr"),
         np.concatenate([np.full(nets.shape[0], cost) for nets, _, cost in pieces]),
     )
-    found = [follow_anchors(hypergraph, weights)] if hypergraph.anchors.nnz else []
     try:
-        if not found or np.diff(hypergraph.nets.indptr).max() > 1:  # sites depend on one another
-            quick = cut_without_structure(hypergraph, weights)
-            found += cuts_of(hypergraph, weights) if quick is None else [quick]
+        return best_cut(hypergraph, loads)
     except CutError as error:
         raise UsageError(
             f"Mt-KaHyPar could not cut layer {space.layers[0].name!r} for {devices:,} devices "
             f"({error}); try another number of devices, or give its owners with owners="
         ) from None
-    found = [rebalance(hypergraph, owners, loads) for owners in found]
-    return min(found, key=lambda owners: (excess(owners, loads, devices), hypergraph.cut(owners)))
+
+
+def _weights(loads: np.ndarray) -> np.ndarray:
+    """Each load counts alike, and a little more for each site keeps idle ones spread out."""
+    return 1 + (loads * (32 * len(loads)) // loads.sum(0)).sum(1)
+
+
+def best_cut(graph: Hypergraph, loads: np.ndarray) -> np.ndarray:
+    """Owners under which each of the `loads`, [site, kind], is in balance."""
+    weights, devices = _weights(loads), graph.anchors.shape[1]
+    found = [follow_anchors(graph, weights)] if graph.anchors.nnz else []
+    if not found or np.diff(graph.nets.indptr).max() > 1:  # sites depend on one another
+        quick = cut_without_structure(graph, weights)
+        found += cuts_of(graph, weights) if quick is None else [quick]
+    found = [rebalance(graph, owners, loads) for owners in found]
+    return min(found, key=lambda owners: (excess(owners, loads, devices), graph.cut(owners)))
 
 
 def _loads(flow: Dataflow, space: Space) -> np.ndarray:

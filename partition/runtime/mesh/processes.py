@@ -68,6 +68,12 @@ def check_alike(pieces: Sequence[tuple[int, Mapping[str, np.ndarray]]]) -> None:
             )
 
 
+def check_same(what: str, mark: int) -> None:
+    """For what decides a program's messages: with unlike programs, all would wait for ever."""
+    if np.ptp(multihost_utils.process_allgather(np.uint32(mark))):
+        raise UsageError(f"{what} differ between processes; give all of them the same arguments")
+
+
 def on_first(
     action: Callable[[Callable[[Any], Any]], T], together: Callable[[Any], Any] = lambda _: None
 ) -> T:

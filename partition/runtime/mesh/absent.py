@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from partition.errors import UsageError
 from partition.hardware.presets import Hardware, platform_of
-from partition.planning.plans import Plan
 from partition.runtime.mesh.devices import PART
 
 
@@ -33,15 +32,15 @@ _SLICES = {"tpu-v4": ("v4", 3, 2048), "tpu-v5e": ("v5e", 2, 256), "tpu-v5p": ("v
 _COMPILERS = {"gpu": ("jax_cuda12_plugin", "jax_cuda13_plugin"), "tpu": ("libtpu",)}
 
 
-def absent_mesh(plan: Plan) -> Mesh | None:
-    """Of the plan's accelerators, if their compiler is installed."""
-    platform = platform_of(plan.hardware)
+def absent_mesh(hardware: Hardware, devices: int) -> Mesh | None:
+    """If their compiler is installed."""
+    platform = platform_of(hardware)
     if not any(map(find_spec, _COMPILERS.get(platform, ()))):
         return None
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud's metadata server who it is
     jax.devices()  # which loads the plug-ins
-    options = (_slice if platform == "tpu" else _hosts)(plan.hardware, plan.devices)
-    return Mesh(topologies.get_topology_desc(**options).devices[: plan.devices], (PART,))
+    options = (_slice if platform == "tpu" else _hosts)(hardware, devices)
+    return Mesh(topologies.get_topology_desc(**options).devices[:devices], (PART,))
 
 
 def _slice(hardware: Hardware, devices: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Equations as the operations of one device, with the messages between devices."""

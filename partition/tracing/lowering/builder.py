@@ -1,0 +1,194 @@
+"""Collects a device's operations, and brings each value to the rows that its reader wants."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from partition.ir.moves import Transfer
+from partition.kernels.varying import vary_alike
+from partition.tracing.lowering import moves
+from partition.tracing.lowering.operations import Held, Local, Operation, Unsplit, replaced
+from partition.tracing.lowering.slots import Halo, Slots, find_halo, slabs
+from partition.tracing.reading.code import Equation, Var
+from partition.tracing.reading.folding import Folder
+
+# So few rows, such as the edge of a grid, are not worth splitting.
+FEW_ROWS = 4
+
+
+class Builder:
+    def __init__(self, devices: int, layouts: Mapping[int, Slots], fold: Folder) -> None:
+        self.devices, self._layouts, self.fold = devices, layouts, fold
+        self.held: dict[Var, Held] = {}
+        self.tables: dict[Local, np.ndarray] = {}  # with a first axis for the devices
+        self.operations: list[Operation] = []
+        self.equation: Equation | None = None
+        self.gathered: list[Var] = []  # for the present equation
+        self.halo_of = cache(find_halo)
+        self.known: dict[Any, Any] = {}  # what the host has worked out, for equations to share
+        self._made: dict[Any, Local] = {}  # the results of moves, likewise
+
+    def slots(self, length: int) -> Slots:
+        """All axes of one length have the same owners."""
+        return self._layouts.get(length) or slabs(length, self.devices)
+
+    @contextmanager
+    def inside(self) -> Iterator[list[Operation]]:
+        """For the operations of a loop's body or of a branch."""
+        around = self.operations, self._made, self.equation, self.gathered
+        self.operations, self._made = [], dict(self._made)
+        yield self.operations
+        self.operations, self._made, self.equation, self.gathered = around
+
+    def emit(
+        self,
+        kind: str,
+        run: Callable[..., Any],
+        inputs: Sequence[Local],
+        *outputs: Local,
+        **more: Any,
+    ) -> Local:
+        """`run` gives a list, or the one result."""
+
+        def listed(*operands: Any) -> Sequence[Any]:
+            results = run(*operands)
+            return results if isinstance(results, list | tuple) else [results]
+
+        self.operations.append(Operation(listed, inputs, outputs, self.equation, kind, **more))
+        return outputs[0]
+
+    def bind(
+        self, inputs: Sequence[Local], outputs: Sequence[Local], flops: float = 0, **changed: Any
+    ) -> None:
+        """The present equation on local arrays, with some parameters `changed`."""
+        e = self.equation
+        assert e is not None
+
+        def run(*operands: Any) -> Any:
+            return e.bind(*vary_alike(*operands), **changed)
+
+        self.emit(e.name, run, inputs, *outputs, flops=flops)
+
+    def define(self, x: Var, axis: int | None = None, slots: Slots | None = None) -> Local:
+        """A new array that stands for x."""
+        slots = None if axis is None else slots or self.slots(x.shape[axis])
+        shape = x.shape if axis is None or slots is None else replaced(x.shape, axis, slots.size)
+        self.held[x] = Held(Local(shape, x.dtype), axis, slots)
+        return self.held[x].local
+
+    def table(self, array: np.ndarray) -> Local:
+        array = np.ascontiguousarray(array)
+        key = array.shape, array.dtype, hashlib.sha1(array.view(np.uint8).data).digest()
+        local = self.known.setdefault(key, Local(array.shape[1:], array.dtype))
+        self.tables[local] = array
+        return local
+
+    def report(self, nbytes: int, reason: str, fix: str) -> None:
+        self.operations[-1].unsplit.append(Unsplit(nbytes, reason, fix))
+
+    def get(self, x: Var, axis: int | None, slots: Slots | None = None, fill: Any = None) -> Local:
+        """x whole, or with the rows that `slots` ask for, and `fill` in their padding."""
+        if axis is None:
+            return self.whole(x)
+        slots = slots or self.slots(x.shape[axis])
+        if self.held[x][1:] == (axis, slots):
+            local = self.held[x].local
+        else:
+            local = self.take(axis, *self.buffer(x, axis, slots))
+        return local if fill is None else self.mask(local, axis, slots, fill)
+
+    def mask(self, x: Local, axis: int, slots: Slots, fill: Any) -> Local:
+        if not slots.padded:
+            return x
+        inputs, result = [self.table(slots.real), x], Local(x.shape, x.dtype)
+        if isinstance(fill, Local):
+            return self.emit("mask", partial(moves.mask, axis), [*inputs, fill], result)
+        return self.emit("mask", partial(moves.mask, axis, fill=fill), inputs, result)
+
+    def buffer(self, x: Var, axis: int, wanted: Slots) -> tuple[np.ndarray, list[Local]]:
+        """Where the wanted rows are in some pieces, once those are put end to end."""
+        local, own_axis, slots = self.held[x]
+        if own_axis != axis or slots is None:
+            return wanted.table, [self.whole(x)]
+        halo = self.halo_of(slots, wanted)
+        if not halo.rounds:
+            return halo.positions, [local]
+        pairs = (pair for each in halo.rounds for pair in each.pairs)
+        if (key := (local, axis, self.table(halo.send), *pairs)) not in self._made:
+            self._made[key] = self.exchange(halo, axis, self.take(axis, halo.send, [local]))
+        return halo.positions, [local, self._made[key]]
+
+    def take(self, axis: int, positions: np.ndarray, pieces: Sequence[Local]) -> Local:
+        lengths, result = (
+            [x.shape[axis] for x in pieces],
+            pieces[0].resized(axis, positions.shape[1]),
+        )
+        runs = moves.runs_of(positions, lengths)
+        if runs == [(0, 0, lengths[0])]:
+            return pieces[0]
+        if runs:
+            return self.emit("join", partial(moves.join, axis, runs), pieces, result)
+        inputs = [self.table(positions.astype(np.int32)), *pieces]
+        return self.emit("take", partial(moves.take, axis), inputs, result)
+
+    def exchange(self, halo: Halo, axis: int, x: Local, backwards: bool = False) -> Local:
+        row = x.nbytes // x.shape[axis]
+        transfers = [
+            Transfer(int(r.sizes.sum()) * row, r.size * len(r.sizes) * row, r.size * row, r)
+            for r in halo.rounds
+        ]
+        if halo.together:
+            transfers = [
+                Transfer(transfers[0].needed, x.nbytes * self.devices, x.nbytes, personal=True)
+            ]
+        run = partial(moves.exchange, halo, axis, backwards)
+        return self.emit("exchange", run, [x], Local(x.shape, x.dtype), transfers=transfers)
+
+    def send_back(self, how: str, halo: Halo, axis: int, part: Local, sums: Local) -> Local:
+        """The transpose of `buffer`: the halo's `sums` are combined with their owners' rows."""
+        inputs = [self.table(halo.send), part, self.exchange(halo, axis, sums, backwards=True)]
+        run = partial(moves.combine_at, how, axis)
+        return self.emit("scatter", run, inputs, Local(part.shape, part.dtype))
+
+    def whole(self, x: Var) -> Local:
+        local, axis, slots = self.held[x]
+        if axis is None or slots is None:
+            return local
+        self.gathered += [x] * (slots.length > FEW_ROWS)
+        if (key := self.held[x]) not in self._made:
+            self._made[key] = self._gather(local, axis, slots)
+        return self._made[key]
+
+    def _gather(self, x: Local, axis: int, slots: Slots) -> Local:
+        result = x.resized(axis, slots.length)
+        if slots.table.size > 2 * slots.length:
+            run = partial(moves.gather_by_sum, axis, slots.length)
+            inputs = [self.table(slots.table), x]
+            return self.emit("sum", run, inputs, result, transfers=[self._summed(result)])
+        every = x.resized(axis, slots.table.size)
+        sizes = result.nbytes * self.devices, every.nbytes * self.devices, every.nbytes
+        run = partial(moves.all_gather, axis)
+        self.emit("all_gather", run, [x], every, transfers=[Transfer(*sizes)])
+        if np.array_equal(slots.places, np.arange(slots.length)):
+            return self.take(axis, slots.places[None], [every])
+        places = slots.places  # a constant, since a table would make the result vary by device
+        return self.emit(
+            "take", lambda y: moves.take(axis, jnp.asarray(places), y), [every], result
+        )
+
+    def total(self, x: Local) -> Local:
+        result = Local(x.shape, x.dtype)
+        return self.emit("sum", moves.total, [x], result, transfers=[self._summed(x)])
+
+    def combine(self, reduce: Callable[..., Any], inputs: Sequence[Local], result: Local) -> None:
+        size = self.devices * sum(x.nbytes for x in inputs)
+        each = [Transfer(size * self.devices, size * self.devices, size)]
+        self.emit("all_gather", partial(moves.combined, reduce), inputs, result, transfers=each)
+
+    def _summed(self, x: Local) -> Transfer:
+        return Transfer(x.nbytes * self.devices, x.nbytes * self.devices, 2 * x.nbytes, phases=2)

@@ -1,0 +1,169 @@
+"""The plan of a call of ordinary JAX code."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partition.errors import check_name
+from partition.formats import PathLike, writing
+from partition.hardware.presets import Hardware, share_of_a_host, usable_share
+from partition.planning.advice import fastest
+from partition.planning.cost.seconds import Seconds
+from partition.report import traced as views
+from partition.report.terminal import as_html, as_text
+from partition.tracing import costs
+from partition.tracing.calling import Flat
+from partition.tracing.lowering.operations import Operation
+
+_OBSTACLE = (
+    "it has a side effect or uses devices itself, so the whole function runs as under jax.jit",
+    "move it out of the function",
+)
+
+
+class SplitPlan:
+    """How one call is split, and what it costs. `pt.split(function).plan(*args)` makes one."""
+
+    def __init__(
+        self,
+        name: str,
+        flat: Flat,
+        arguments: Sequence[Any],
+        donated: Sequence[bool],
+        devices: int,
+        hardware: Hardware,
+    ) -> None:
+        self.name, self.devices, self.hardware = name, devices, hardware
+        self._call, self._obstacle = (flat, arguments, donated), devices > 1 and flat.obstacle
+        function = flat.function(arguments, 1 if self._obstacle else devices)
+        self._program = function.cut(arguments).program(arguments)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the predicted memory of a call is within that of `hardware`."""
+        return self._summary["fits"]
+
+    def owners(self, length: int) -> np.ndarray:
+        """The device of each row of the divided axes that have this length, such as the atoms'."""
+        layouts = self._program.layouts
+        if self._program.devices == 1:
+            return np.zeros(length, np.int32)
+        check_name("plan.owners: lengths of divided axes", str(length), map(str, sorted(layouts)))
+        return layouts[length].owners.copy()
+
+    def summary(self) -> dict[str, Any]:
+        """The costs of one call, in total and by group, and what could not be split."""
+        return deepcopy(self._summary)
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        memory, groups = costs.memory(self._program, self._call[2]), self._groups()
+        share = usable_share(self.hardware) * share_of_a_host(self.hardware, self.devices)
+        capacity, layouts = int(self.hardware.memory * share), self._program.layouts
+        totals = "needed_bytes", "sent_bytes", "step_seconds"
+        return {
+            "devices": self.devices,
+            "hardware": str(self.hardware),
+            **{key: sum(group[key] for group in groups) for key in totals},
+            "memory_bytes": [sum(memory.values())] * self.devices,
+            "memory": memory,
+            "capacity_bytes": capacity,
+            "fits": sum(memory.values()) <= capacity,
+            "whole": self._whole(),
+            "axes": [
+                {"length": n, "slabs": x.in_slabs, "imbalance": x.table.size / n}
+                for n, x in sorted(layouts.items(), reverse=True)
+            ],
+            "groups": groups,
+        }
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """The costliest first. Modules whose names differ only in numbers are one group."""
+        block = self._program.block
+        seconds = dict(costs.seconds(block, self._program.devices, self.hardware))
+        members = defaultdict(list)
+        for op, times in block.walk():
+            members[re.sub(r"(?<=[_.\[/])\d+\b", "*", _scope(op))].append((op, times))
+        groups = []
+        for name, ops in members.items():
+            scopes = {_scope(op) for op, _ in ops}
+            moved = [(x, times) for op, times in ops for x in op.transfers]
+            own = Seconds(*np.sum([seconds.get(op, [0.0] * 5) for op, _ in ops], 0).tolist())
+            groups.append(
+                {
+                    "name": name if len(scopes) > 1 else min(scopes),
+                    "repeats": len(scopes),
+                    "operations": len({op.equation for op, _ in ops}),
+                    "needed_bytes": sum(x.needed * times for x, times in moved),
+                    "sent_bytes": sum(x.sent * times for x, times in moved),
+                    "step_seconds": sum(own),
+                    "seconds": own._asdict(),
+                }
+            )
+        return sorted(groups, key=lambda group: -group["step_seconds"])
+
+    def _whole(self) -> list[dict[str, Any]]:
+        found = [(op.equation, *x) for op, _ in self._program.block.walk() for x in op.unsplit]
+        if self._obstacle:
+            found = [(self._obstacle, sum(x.nbytes for x in self._program.body.inputs), *_OBSTACLE)]
+        return [
+            {"operation": e.name, "source": e.source, "bytes": size, "reason": reason, "fix": fix}
+            for e, size, reason, fix in sorted(found, key=lambda each: -each[1])
+            if e
+        ]
+
+    def advice(self) -> dict[str, Any]:
+        """What fewer devices would give, and how many are worth having. It plans for each count."""
+        return deepcopy(self._advice)
+
+    @cached_property
+    def _advice(self) -> dict[str, Any]:
+        counts = sorted({self.devices, *(2**n for n in range(self.devices.bit_length()))})
+        plans = (
+            self if n == self.devices else SplitPlan("", *self._call, n, self.hardware)
+            for n in counts
+        )
+        summaries = [plan._summary for plan in plans]
+        options = [
+            {
+                "devices": x["devices"],
+                "memory_bytes": x["memory_bytes"][0],
+                "fits": x["fits"],
+                "step_seconds": x["step_seconds"],
+                "speedup": summaries[0]["step_seconds"] / x["step_seconds"] if x["groups"] else 1.0,
+            }
+            for x in summaries
+        ]
+        best = fastest(options)
+        return {"options": options, "recommended": best, "useful_devices": best and best["devices"]}
+
+    def save_html(self, path: PathLike, *, title: str = "") -> None:
+        """Writes one page, which needs no other file, with the costs and the advice."""
+        owners = {n: x.owners for n, x in self._program.layouts.items()}
+        page = views.page(title or self.name, self._summary, self._advice, owners)
+        with writing(Path(path)) as file:
+            file.write(page.encode())
+
+    def __rich__(self) -> Any:
+        return views.view(self.name, self._summary)
+
+    def __str__(self) -> str:
+        return as_text(self.__rich__())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.__rich__())
+
+    def __repr__(self) -> str:
+        return f"<SplitPlan: {self.name}, devices={self.devices}>"
+
+
+def _scope(op: Operation) -> str:
+    if not op.equation:
+        return "arguments and results"
+    return op.equation.scope or op.equation.function or "the function itself"
