@@ -23,7 +23,7 @@ _EXPORTS = {
     "interop": "from_flax from_keras read_graph to_flax",
     "planning": "Hardware Plan plan",
     "runtime": "Network load use_cpu_devices",
-    "tracing": "split",
+    "tracing": "split trace",
     "training": "ClusterError Downpour Sandblaster Sync ftrl lazy train",
 }
 _PACKAGES = {name: package for package, names in _EXPORTS.items() for name in names.split()}

@@ -28,6 +28,8 @@ _TOLERANCE = 1e-4
 def trials(node: LayerNode) -> dict[str, Trial]:
     """For each of a layer's arguments that is a function of the user's."""
     y, activation = node.result, getattr(node.layer, "activation", None)
+    if y.code:
+        return {"function": lambda _: y.code.behaviour}
     if isinstance(y, ReduceWith):
         return {"function": partial(_one_site, y)}
     if isinstance(y, EachRow):

@@ -204,6 +204,11 @@ def _replayed(
     model: Model, names: Sequence[str], dense: bool = False
 ) -> tuple[list[Input], dict[str, Symbol]]:
     """The inputs that some layers need, and those layers' results, to build another model of."""
+    if model.dataflow.code:
+        raise UsageError(
+            "a model from pt.trace has no layers to take apart; trace a function that gives the "
+            "outputs that you want"
+        )
     inputs = [
         Input(node.shape, node.name, sparse=node.sparse and not dense)
         for node in model.dataflow.inputs

@@ -63,6 +63,7 @@ class Dataflow:
         self.bounds = {x.name: w.bounds for x in layers for w in x.params.values() if w.bounds}
         self.lookups = {x.scope: x.source.name for x in self.primitives if x.source.sparse}
         self.learned = _learned(self.primitives)
+        self.code = next((x.code for x in self.primitives if x.code), None)
         self.outputs = outputs
         self.output_names = [outputs] if isinstance(outputs, str) else sorted({*outputs.values()})
         self.key = (

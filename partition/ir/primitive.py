@@ -43,6 +43,7 @@ class Primitive(Node):
     writes: Window | None = None  # the sites that each site of its operand adds to
     along: Edges | None = None  # the graph whose targets are its units of work
     data: RowData | None = None  # for each connection of that graph, or else for each site
+    code: Any = None  # the traced function that runs and costs the whole model, if there is one
     follows: str | None = None  # the layer whose split and owners it must have
     # The loop that it enters or leaves, and how.
     border: Repetition | None = None

@@ -35,6 +35,11 @@ class Settings(NamedTuple):
         sites = sum(node.homes for node in nodes)
         whole_number("the number of sites in all layers", sites, most=MOST_SITES_IN_ALL)
         check_name("dtype", dtype, DTYPE_BYTES)
+        if model.dataflow.code and dtype != "float32":
+            raise UsageError(
+                f"dtype is {dtype!r}, but a model from pt.trace computes in the types that its "
+                "function does; leave dtype out, and convert within the function"
+            )
         devices = whole_number("devices", devices, most=MOST_DEVICES)
         return cls(devices, whole_number("batch_size", batch_size), as_hardware(hardware), dtype)
 

@@ -22,3 +22,4 @@ from partition.primitives.scaled import Blend, Propagation
 from partition.primitives.sitewise import ReduceWith
 from partition.primitives.stored import Stored
 from partition.primitives.totals import Running, Total
+from partition.primitives.traced import Held, Result

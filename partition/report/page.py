@@ -21,6 +21,8 @@ _MOST_LAYER_BYTES = 500_000
 
 
 def plan_page(plan: Plan, name: str = "") -> str:
+    if code := plan.costs.traced:
+        return code.page(name, plan.summary(), text.verdict(plan, advice=True))
     maps, arrays = panels(plan)
     moved = traffic.by_layer(plan)
     between = traffic.pairs(

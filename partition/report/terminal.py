@@ -11,11 +11,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from partition.planning.plans import Plan
-from partition.report import text
+from partition.report import text, traced
 from partition.report.maps import Maps, drawn, shrink
 
 _LABELS = string.digits + string.ascii_letters
-_MAP_ROWS, _MAP_COLUMNS = 8, 24
+_MAP_ROWS, _MAP_COLUMNS, _MOST_ROWS = 8, 24, 12
 _WIDE = 10_000  # nothing is wrapped or cut
 
 
@@ -24,18 +24,42 @@ def plan_view(plan: Plan, name: str = "", advice: bool = False) -> RenderableTyp
     return Group(
         Text(f"{name}: " * bool(name) + text.headline(plan)),
         "",
-        *labelled(text.verdict(plan, advice)),
+        *_labelled(text.verdict(plan, advice)),
         "",
-        table(text.layer_rows(plan), left=3),
-        "",
-        *_map(plan),
+        *(_details(plan.summary()) if plan.dataflow.code else _layers(plan)),
         Text(text.traffic(plan.summary())),
         Text(f"Memory of each device: {kinds}."),
         *(_advice(plan) if advice else ()),
     )
 
 
-def labelled(lines: dict[str, str]) -> list[Text]:
+def _layers(plan: Plan) -> list[RenderableType]:
+    return [table(text.layer_rows(plan), left=3), "", *_map(plan)]
+
+
+def call_view(name: str, summary: traced.Summary) -> RenderableType:
+    kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in summary["memory"].items())
+    return Group(
+        Text(f"{name}: {traced.headline(summary)}\n"),
+        *_labelled(traced.verdict(summary)),
+        "",
+        *_details(summary),
+        Text(text.traffic(summary, "call")),
+        Text(f"Memory of each device: {kinds}."),
+    )
+
+
+def _details(summary: traced.Summary) -> list[RenderableType]:
+    """Of traced code."""
+    return [
+        *(Text(f"{line}\n") for line in traced.whole(summary, _MOST_ROWS)),
+        table(traced.group_rows(summary, _MOST_ROWS), left=1),
+        "",
+        *(Text(f"Axes of {traced.axis(x)}.") for x in summary["axes"][:3]),
+    ]
+
+
+def _labelled(lines: dict[str, str]) -> list[Text]:
     width = max(map(len, lines)) + 2
     return [Text.assemble((label.ljust(width), "bold"), line) for label, line in lines.items()]
 

@@ -1,4 +1,4 @@
-"""The plan of traced code, in a terminal and as a page. Both are made of its summary."""
+"""The sentences, the tables and the page of traced code's plan, all made of its summary."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,24 +7,22 @@ from string import Template
 from typing import Any
 
 import numpy as np
-from rich.console import Group, RenderableType
 from rich.filesize import decimal
-from rich.text import Text
 
-from partition.report import markup, terminal, text
+from partition.report import markup, text
 from partition.report.charts import colour, memory_chart, owners_chart, speedup_chart
 
 Summary = dict[str, Any]
 
-_MOST_ROWS, _MOST_AXES = 12, 8
+_MOST_ROWS, _MOST_AXES = 120, 8
 
 
-def _headline(summary: Summary) -> str:
+def headline(summary: Summary) -> str:
     operations = text.count(sum(x["operations"] for x in summary["groups"]), "operation")
     return f"{operations} on {text.count(summary['devices'], 'device')} ({summary['hardware']})"
 
 
-def _verdict(summary: Summary) -> dict[str, str]:
+def verdict(summary: Summary, advice: Summary | None = None) -> dict[str, str]:
     used, room = decimal(summary["memory_bytes"][0]), decimal(summary["capacity_bytes"])
     waits = {k: sum(x["seconds"][k] for x in summary["groups"]) for k in text.CAUSES}
     wait, total = max(waits, key=waits.__getitem__), summary["step_seconds"]
@@ -41,10 +39,20 @@ def _verdict(summary: Summary) -> dict[str, str]:
         else "Does not fit": f"Predicted memory a device: {used} of {room}.",
         "Speed": f"Predicted call: {text.duration(total)}{limit}.",
         "Split": split,
-    }
+    } | (
+        {"Advice": _recommendation(advice["useful_devices"], summary["devices"])} if advice else {}
+    )
 
 
-def _group_rows(summary: Summary, most: int) -> text.Cells:
+def _recommendation(best: int | None, devices: int) -> str:
+    if not best:
+        return f"It does not fit on {text.count(devices, 'device')} or on fewer; use more."
+    if best < devices:
+        return f"Use only {text.count(best, 'device')}: more would gain under 5%."
+    return f"Use all {devices:,} devices." if devices > 1 else "Plan for more to see their gain."
+
+
+def group_rows(summary: Summary, most: int) -> text.Cells:
     groups, rest = summary["groups"][:most], summary["groups"][most:]
     if rest:
         sums = {k: sum(x[k] for x in rest) for k in ("operations", "needed_bytes", "step_seconds")}
@@ -60,7 +68,7 @@ def _group_rows(summary: Summary, most: int) -> text.Cells:
     ]
 
 
-def _whole(summary: Summary, most: int) -> list[str]:
+def whole(summary: Summary, most: int) -> list[str]:
     """The largest first, and one line of the user's code only once for each operation."""
     keys = [(x["operation"], x["source"], x["reason"], x["fix"]) for x in summary["whole"]]
     sizes = {key: x["bytes"] for key, x in reversed([*zip(keys, summary["whole"], strict=True)])}
@@ -72,30 +80,19 @@ def _whole(summary: Summary, most: int) -> list[str]:
     return lines[:most] + [f"The summary lists {len(lines) - most:,} more."] * (len(lines) > most)
 
 
-def _axis(axis: Mapping[str, Any]) -> str:
-    how = "in slabs" if axis["slabs"] else "by connectivity"
-    return f"{axis['length']:,} rows {how}, imbalance {axis['imbalance']:.2f}"
+def axis(own: Mapping[str, Any]) -> str:
+    how = "in slabs" if own["slabs"] else "by connectivity"
+    return f"{own['length']:,} rows {how}, imbalance {own['imbalance']:.2f}"
 
 
-def view(name: str, summary: Summary) -> RenderableType:
-    kinds = ", ".join(f"{kind} {decimal(n)}" for kind, n in summary["memory"].items())
-    whole = _whole(summary, _MOST_ROWS)
-    return Group(
-        Text(f"{name}: {_headline(summary)}\n"),
-        *terminal.labelled(_verdict(summary)),
-        *(Text("\n" * (i == 0) + f"  {line}") for i, line in enumerate(whole)),
-        "",
-        terminal.table(_group_rows(summary, _MOST_ROWS), left=1),
-        "",
-        *(Text(f"Axes of {_axis(x)}.") for x in summary["axes"][:3]),
-        Text(text.traffic(summary, "call")),
-        Text(f"Memory of each device: {kinds}."),
-    )
-
-
-def page(name: str, summary: Summary, advice: Summary, owners: Mapping[int, np.ndarray]) -> str:
-    best, most = advice["useful_devices"], 10 * _MOST_ROWS
-    use = f"{text.count(best, 'device')} would do." if best else "It fits on none of these."
+def page(
+    name: str,
+    summary: Summary,
+    lines: dict[str, str],
+    advice: Summary,
+    owners: Mapping[int, np.ndarray],
+) -> str:
+    best, most = advice["useful_devices"], _MOST_ROWS
     options = [["devices", "memory", "call", "speed-up", ""]] + [
         [
             f"{x['devices']:,}",
@@ -110,17 +107,17 @@ def page(name: str, summary: Summary, advice: Summary, owners: Mapping[int, np.n
     bars = markup.bars(times) + [""] * (len(summary["groups"]) > most)
     return Template(markup.asset("traced.html")).substitute(
         name=escape(name),
-        headline=escape(_headline(summary)),
-        verdict=markup.verdict(_verdict(summary) | {"Advice": use}, summary["fits"]),
-        whole="".join(f"<p>{escape(x)}</p>" for x in _whole(summary, most)) or "<p>Nothing.</p>",
+        headline=escape(headline(summary)),
+        verdict=markup.verdict(lines, summary["fits"]),
+        whole="".join(f"<p>{escape(x)}</p>" for x in whole(summary, most)) or "<p>Nothing.</p>",
         causes=" ".join(markup.key(colour(i), x) for i, x in enumerate(text.CAUSES.values())),
-        groups=markup.table(_group_rows(summary, most), bars=bars),
+        groups=markup.table(group_rows(summary, most), bars=bars),
         traffic=escape(text.traffic(summary, "call")),
         options=markup.table(options, marked="recommended"),
         speedup_chart=speedup_chart([x | {"parts_only": x} for x in advice["options"]]),
         memory_chart=memory_chart(summary["memory"], summary["capacity_bytes"]),
         axes="".join(
-            f"<figure><figcaption>{_axis(x)}</figcaption>{owners_chart(owners[x['length']])}</figure>"
+            f"<figure><figcaption>{axis(x)}</figcaption>{owners_chart(owners[x['length']])}</figure>"
             for x in summary["axes"][:_MOST_AXES]
         ),
         style=markup.asset("page.css"),

@@ -30,6 +30,8 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
     convert: Any = {".jax": _to_jax, ".onnx": _to_onnx}.get(path.suffix.lower())
     if not convert:
         raise UsageError(f"export: {path} has no known format; end its name in .onnx or .jax")
+    if convert is _to_onnx and model.dataflow.code:
+        raise UsageError("export: a model from pt.trace has no ONNX form; end the name in .jax")
     if convert is _to_onnx and not find_spec("onnx"):
         raise UsageError("export: the package onnx is missing; install partition's extra [onnx]")
     check_exportable(4 * model.num_parameters)

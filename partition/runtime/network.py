@@ -212,6 +212,12 @@ class Network(nnx.Module):
         """`{layer: {"kernel": ..., "bias": ...}}`, in shapes that do not depend on the plan."""
         return {name: self._get_layer(name) for name in self.program.layouts}
 
+    def get_params(self) -> Any:
+        """For a model from `pt.trace`: the weights, in the tree that its function takes."""
+        if not (code := self.plan.dataflow.code):
+            raise UsageError("get_params is for a model from pt.trace; call get_weights()")
+        return code.params(self.get_weights())
+
     def weights(self, name: str) -> dict[str, jax.Array]:
         """One layer of `get_weights`, as differentiable arrays, for penalties in a loss.
 

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from partition.kernels.forms import linear
 from partition.kernels.tangents import moves, with_tangent
-from partition.runtime.mesh.devices import PART, REPLICA
+from partition.runtime.mesh.devices import PART, REPLICA, along
 from partition.tracing.function import Function, is_readable, is_traced
 from partition.tracing.lowering.program import AnyMesh
 from partition.tracing.reading.code import Equation
@@ -80,11 +80,11 @@ class Flat:
             order, floating = sorted(moving), [y for y in results if _floating(y)]
             flags = stacked or [False] * len(arguments)
 
-            def forward(ts: Any, *values: Any) -> list[Any]:
+            def forward(ts: Any, _: Any, *values: Any) -> list[Any]:
                 given = [*every(values), *ts], (), [*flags, *(flags[i] for i in order)]
                 return self.derivative(order, backward=False)(mesh, *given)
 
-            def backward(cts: Any, *values: Any) -> list[Any]:
+            def backward(cts: Any, _: Any, *values: Any) -> list[Any]:
                 given = [*every(values), *cts], (), [*flags, *[any(flags)] * len(cts)]
                 found = self.derivative(order, backward=True)(mesh, *given)
                 return [
@@ -93,7 +93,10 @@ class Flat:
                 ]
 
             like = partial(jax.tree.map, jnp.zeros_like, floating)
-            found = iter(linear(forward, backward, [moving[i] for i in order], *values, like=like))
+            # If the results are not used, only this tells an outer `jit` which devices it needs.
+            devices = jax.lax.with_sharding_constraint(np.int32(0), along(mesh, None))
+            own = [moving[i] for i in order]
+            found = iter(linear(forward, backward, own, devices, *values, like=like))
             return [next(found) if _floating(y) else np.zeros(y.shape, jax.float0) for y in results]
 
         call = with_tangent(tangent)(lambda *values: self._run(mesh, every(values), (), stacked))

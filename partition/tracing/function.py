@@ -134,12 +134,11 @@ class Runner:
 
     def _put(self, i: int, x: Any) -> Any:
         dtype, sharding = self._program.body.inputs[i].dtype, self._shardings[i]
+        if is_traced(x):
+            return x
         if not _on_host(x):
-            return (
-                x
-                if not is_traced(x) and x.sharding.is_equivalent_to(sharding, x.ndim)
-                else jax.device_put(x, sharding)
-            )
+            placed = x.sharding.is_equivalent_to(sharding, x.ndim)
+            return x if placed else jax.device_put(x, sharding)
         if i in self._program.fed:
             return self._program.feed(self._mesh, i, _numpy(x, dtype))
         if is_key(dtype) or (isinstance(x, jax.Array) and not spans_processes(self._mesh)):
@@ -147,7 +146,13 @@ class Runner:
         return jax.make_array_from_callback(np.shape(x), sharding, _numpy(x, dtype).__getitem__)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        tables, constants = self._fixed
+        if any(map(is_traced, arguments)):  # a trace cannot close over other processes' arrays
+            tables = [*self._program.tables.values()]
+            constants = [
+                self._program.body.inputs[i].constant for i in self._shardings if i >= self._count
+            ]
+        else:
+            tables, constants = self._fixed
         inputs = [self._put(i, arguments[i]) for i in self._shardings if i < self._count]
         results = self._jitted(tables, *inputs, *constants)
         if shares_threads(self._mesh):

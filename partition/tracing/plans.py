@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,16 @@ import numpy as np
 from partition.errors import check_name
 from partition.formats import PathLike, writing
 from partition.hardware.presets import Hardware, share_of_a_host, usable_share
+from partition.ir.moves import Transfer
 from partition.planning.advice import fastest
 from partition.planning.cost.seconds import Seconds
 from partition.report import traced as views
-from partition.report.terminal import as_html, as_text
+from partition.report.terminal import as_html, as_text, call_view
 from partition.tracing import costs
 from partition.tracing.calling import Flat
 from partition.tracing.lowering.operations import Operation
+
+Call = tuple[Flat, Sequence[Any], Sequence[bool]]  # with its arguments, and which are donated
 
 _OBSTACLE = (
     "it has a side effect or uses devices itself, so the whole function runs as under jax.jit",
@@ -30,19 +34,24 @@ _OBSTACLE = (
 class SplitPlan:
     """How one call is split, and what it costs. `pt.split(function).plan(*args)` makes one."""
 
-    def __init__(
-        self,
-        name: str,
-        flat: Flat,
-        arguments: Sequence[Any],
-        donated: Sequence[bool],
-        devices: int,
-        hardware: Hardware,
-    ) -> None:
-        self.name, self.devices, self.hardware = name, devices, hardware
-        self._call, self._obstacle = (flat, arguments, donated), devices > 1 and flat.obstacle
-        function = flat.function(arguments, 1 if self._obstacle else devices)
-        self._program = function.cut(arguments).program(arguments)
+    def __init__(self, name: str, calls: Sequence[Call], devices: int, hardware: Hardware) -> None:
+        self.name, self._calls, self.devices, self.hardware = name, calls, devices, hardware
+        self._obstacle = devices > 1 and calls[0][0].obstacle
+        self._programs = [
+            flat.function(xs, 1 if self._obstacle else devices).cut(xs).program(xs, len(calls) > 1)
+            for flat, xs, _ in calls
+        ]
+        self._program = self._programs[-1]
+        self._operations = [each for x in self._programs for each in x.block.walk()]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return _transfers(self._operations)
+
+    @property
+    def seconds(self) -> Seconds:
+        groups = self._summary["groups"]
+        return Seconds(*(sum(x["seconds"][k] for x in groups) for k in Seconds._fields))
 
     @property
     def fits(self) -> bool:
@@ -63,7 +72,7 @@ class SplitPlan:
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
-        memory, groups = costs.memory(self._program, self._call[2]), self._groups()
+        memory, groups = costs.memory(self._program, self._calls[-1][2]), self._groups()
         share = usable_share(self.hardware) * share_of_a_host(self.hardware, self.devices)
         capacity, layouts = int(self.hardware.memory * share), self._program.layouts
         totals = "needed_bytes", "sent_bytes", "step_seconds"
@@ -85,23 +94,23 @@ class SplitPlan:
 
     def _groups(self) -> list[dict[str, Any]]:
         """The costliest first. Modules whose names differ only in numbers are one group."""
-        block = self._program.block
-        seconds = dict(costs.seconds(block, self._program.devices, self.hardware))
+        timed = (costs.seconds(x.block, x.devices, self.hardware) for x in self._programs)
+        seconds = dict(chain(*timed))
         members = defaultdict(list)
-        for op, times in block.walk():
+        for op, times in self._operations:
             members[re.sub(r"(?<=[_.\[/])\d+\b", "*", _scope(op))].append((op, times))
         groups = []
         for name, ops in members.items():
             scopes = {_scope(op) for op, _ in ops}
-            moved = [(x, times) for op, times in ops for x in op.transfers]
+            moved = _transfers(ops)
             own = Seconds(*np.sum([seconds.get(op, [0.0] * 5) for op, _ in ops], 0).tolist())
             groups.append(
                 {
                     "name": name if len(scopes) > 1 else min(scopes),
                     "repeats": len(scopes),
                     "operations": len({op.equation for op, _ in ops}),
-                    "needed_bytes": sum(x.needed * times for x, times in moved),
-                    "sent_bytes": sum(x.sent * times for x, times in moved),
+                    "needed_bytes": sum(x.needed for x in moved),
+                    "sent_bytes": sum(x.sent for x in moved),
                     "step_seconds": sum(own),
                     "seconds": own._asdict(),
                 }
@@ -126,7 +135,7 @@ class SplitPlan:
     def _advice(self) -> dict[str, Any]:
         counts = sorted({self.devices, *(2**n for n in range(self.devices.bit_length()))})
         plans = (
-            self if n == self.devices else SplitPlan("", *self._call, n, self.hardware)
+            self if n == self.devices else SplitPlan("", self._calls, n, self.hardware)
             for n in counts
         )
         summaries = [plan._summary for plan in plans]
@@ -145,13 +154,16 @@ class SplitPlan:
 
     def save_html(self, path: PathLike, *, title: str = "") -> None:
         """Writes one page, which needs no other file, with the costs and the advice."""
-        owners = {n: x.owners for n, x in self._program.layouts.items()}
-        page = views.page(title or self.name, self._summary, self._advice, owners)
+        page = self.page(title, self._summary, views.verdict(self._summary, self._advice))
         with writing(Path(path)) as file:
             file.write(page.encode())
 
+    def page(self, title: str, summary: dict[str, Any], verdict: dict[str, str]) -> str:
+        owners = {n: x.owners for n, x in self._program.layouts.items()}
+        return views.page(title or self.name, summary, verdict, self._advice, owners)
+
     def __rich__(self) -> Any:
-        return views.view(self.name, self._summary)
+        return call_view(self.name, self._summary)
 
     def __str__(self) -> str:
         return as_text(self.__rich__())
@@ -161,6 +173,14 @@ class SplitPlan:
 
     def __repr__(self) -> str:
         return f"<SplitPlan: {self.name}, devices={self.devices}>"
+
+
+def _transfers(ops: Sequence[tuple[Operation, int]]) -> list[Transfer]:
+    return [
+        x._replace(needed=x.needed * n, sent=x.sent * n, times=n)
+        for op, n in ops
+        for x in op.transfers
+    ]
 
 
 def _scope(op: Operation) -> str:

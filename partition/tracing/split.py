@@ -3,6 +3,7 @@
 import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import PART, hardware_here, part_mesh
 from partition.runtime.mesh.processes import compile_alike
 from partition.tracing.calling import Flat, abstract
+from partition.tracing.function import is_traced
 from partition.tracing.plans import SplitPlan
 
 _KEPT_TRACES = 32
@@ -57,17 +59,23 @@ class Split:
         if self.devices == 1:
             return self._jitted(*args, **kwargs)
         mesh, call = part_mesh(self.devices), self._trace(args, kwargs)
-        if call.flat.obstacle:
+        # Under a mesh of the user's own, a trace is bound to that mesh's devices.
+        meshed = not jax.sharding.get_abstract_mesh().empty
+        if call.flat.obstacle or (meshed and any(map(is_traced, call.arguments))):
             return self._jitted(*args, **kwargs)
         compile_alike()
-        return call.results.unflatten(call.flat(mesh, call.arguments, call.donated))
+        with ExitStack() as stack:
+            if meshed:
+                stack.enter_context(jax.core.eval_context())
+                stack.enter_context(jax.set_mesh(None))
+            return call.results.unflatten(call.flat(mesh, call.arguments, call.donated))
 
     def plan(self, *args: Any, **kwargs: Any) -> SplitPlan:
         """How a call with these arguments is split, and what it costs. It needs no devices, and
         floating arguments may be `jax.ShapeDtypeStruct`s."""
         call, name = self._trace(args, kwargs), getattr(self, "__name__", "function")
         hardware = self._hardware or hardware_here()
-        return SplitPlan(name, call.flat, call.arguments, call.donated, self.devices, hardware)
+        return SplitPlan(name, [call[:3]], self.devices, hardware)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program, for the compiler's figures. Its `hardware` need not be there."""
@@ -97,7 +105,8 @@ class Split:
             return function(*(dict(enumerate(args)) | by_position).values(), **kwargs | by_name)
 
         types = [*map(abstract, leaves)]
-        traced = call(self._jitted.trace, *types)
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            traced = call(self._jitted.trace, *types)
         if len(traced.jaxpr.in_avals) > len(leaves):  # it closes over values that are being traced
             closed = jax.make_jaxpr(partial(call, self._jitted))(*types)
             flat, leaves = Flat.hoisted(closed), [*closed.consts, *leaves]

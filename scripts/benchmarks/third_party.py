@@ -165,7 +165,9 @@ def attention_network(sites: int = 10_000, width: int = 64) -> Case:
     import jraph
 
     def logits(senders: Any, receivers: Any, edges: Any) -> Any:
-        return jax.nn.leaky_relu(hk.Linear(1, with_bias=False)(jnp.concatenate([senders, receivers], -1)))
+        return jax.nn.leaky_relu(
+            hk.Linear(1, with_bias=False)(jnp.concatenate([senders, receivers], -1))
+        )
 
     def net(graph: Any) -> Any:
         for _ in range(2):

@@ -71,7 +71,7 @@ def test_partial_functions_are_told_apart(tmp_path):
         (lambda text: text[:-20], "cannot be read as a saved plan"),
         (lambda text: "", "cannot be read as a saved plan"),
         (lambda text: "[]", "is not a saved plan"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*upgrade"),
+        (lambda text: text.replace('"version": ', '"version": 9'), "version 9.*upgrade"),
         (lambda text: text.replace("[3, 3]", "[3, 3000000000000]"), "do not fit layer 'a'"),
         (lambda text: text.replace('"split": "outputs"', '"split": "none"'), "do not fit"),
         (lambda text: text.replace("[0, 1]", "[0, 5]"), "names device 5"),

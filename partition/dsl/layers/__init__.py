@@ -12,6 +12,7 @@ from partition.dsl.layers.matrices import Dense, Linear, Sparse
 from partition.dsl.layers.norms import BatchNorm, LayerNorm, LocalContrastNorm
 from partition.dsl.layers.pools import AvgPool, L2Pool, MaxPool
 from partition.dsl.layers.reshaping import Flatten, Reshape
+from partition.dsl.layers.traced import Module, Traced
 from partition.dsl.layers.upsample import Upsample
 from partition.dsl.layers.values import Constant, Parameter
 from partition.dsl.layers.windows import Conv, Local, LocalTranspose

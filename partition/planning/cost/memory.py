@@ -95,6 +95,10 @@ def memory(
         passing = _passing(step, name, size) + spaces[name].values * FLOAT_BYTES
         peak = max(peak, gradients + before + passing)
     tables = {*each_recipe(recipes(step, target))}
+    if flow.code:
+        devices, gradients = next(iter(computes.values())).place.devices, sum(trained.values())
+        used = flow.code.plan(devices, batch, hardware).summary()["memory"]
+        peak = gradients + used["temporary"] + used["tables"] + 2 * _outputs(step, size)
     return Memory(
         weights=sum(weight_bytes(op.place) for op in computes.values()),
         gradients=gradients,

@@ -24,10 +24,19 @@ class Costs:
     @cached_property
     def transfers(self) -> dict[str, list[Transfer]]:
         """By layer. They equal the compiled program's."""
+        if self.traced:
+            last = self._flow.layers[-1].name
+            return {name: self.traced.transfers * (name == last) for name in self._step.layers}
         return {
             name: [x for op in own if op in self._step.used for x in op.transfers(self._batch)]
             for name, own in self._step.layers.items()
         }
+
+    @property
+    def traced(self) -> Any:
+        """The plan of a traced function. Its costs count as those of the last layer."""
+        code = self._flow.code
+        return code and code.plan(self._devices, self._batch, self._hardware)
 
     @property
     def temporary_bytes(self) -> int:
@@ -49,6 +58,8 @@ class Costs:
         layers = {k: clock.layer(own, k in step.recomputed) for k, own in step.layers.items()}
         mapping = clock.mapping(max(self.temporary_bytes - REUSED_BYTES, 0))
         factor = 1 + mapping / sum(each.memory for each in layers.values())
+        if self.traced:
+            layers[self._flow.layers[-1].name], factor = self.traced.seconds, 1
         fed = min(self._devices * replicas, self._hardware.devices_per_host)
         start = fed * self._hardware.step_latency / len(layers)
         return {
@@ -75,7 +86,7 @@ class Costs:
             "capacity_bytes": self.capacity(),
             "fits": self.fits(),
             "layers": layers,
-        }
+        } | {key: self.traced.summary()[key] for key in ("whole", "axes", "groups") if self.traced}
 
     def _layer(self, layer: LayerNode, seconds: Seconds) -> dict[str, Any]:
         name = layer.name

@@ -140,6 +140,8 @@ class Program:
 
     def draw(self, tables: Tables, key: Array) -> ByLayer:
         """The first weights. Layers drawn alike share one program, and the rest another."""
+        if code := self.plan.dataflow.code:
+            return jax.tree.map(lambda x, w: x.scatter(self.mesh, w), self.layouts, code.start)
         places, kinds = (
             by_layer(self.plan, lambda x: {x.node.name: x}),
             list[tuple[Any, list[str]]](),
@@ -194,6 +196,8 @@ class Program:
 
         Inputs are `(batch, *shape)`. Dropout needs a `key`.
         """
+        if code := self.plan.dataflow.code:
+            return code.run(self, weights, tables, inputs, mode)
         step, boundary, summing = self.plan.step, self.boundary, mode.summing
         batch = boundary.batch(len(next(iter(inputs.values()))))
         measuring = mode.measuring if batch.total else ()

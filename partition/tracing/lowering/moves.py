@@ -66,7 +66,9 @@ def combine_at(how: str, axis: int, slots: Array, x: Array, rows: Array) -> Arra
 
 
 def all_gather(axis: int, x: Array) -> Array:
-    return lax.all_gather(x, PART, axis=axis, tiled=True, to="invarying")
+    """Along the first axis, since XLA for CPUs fails on the FFT of one along any other."""
+    rows = lax.all_gather(jnp.moveaxis(x, axis, 0), PART, tiled=True, to="invarying")
+    return jnp.moveaxis(rows, 0, axis)
 
 
 def gather_by_sum(axis: int, length: int, rows: Array, x: Array) -> Array:

@@ -11,7 +11,7 @@ from partition.tracing.reading.code import Var
 
 
 @contextmanager
-def _on_host() -> Iterator[None]:
+def on_host() -> Iterator[None]:
     with jax.core.eval_context(), jax.default_device(own_cpu_devices("host", 1)[0]):
         yield
 
@@ -22,7 +22,7 @@ class Folder:
 
     def __call__(self, wanted: Var) -> np.ndarray:
         known, waiting = self._known, [wanted]
-        with _on_host():
+        with on_host():
             while waiting:
                 if (x := waiting.pop()) in known:
                     continue
