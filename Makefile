@@ -12,7 +12,7 @@ SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libp
 QUICK_TESTS = accelerators/test_lowering.py cli/test_commands.py data \
 	interop kernels/test_choice.py runtime/test_communication.py runtime/test_network.py storage \
 	training/test_loop.py training/test_step.py training/test_sparse_inputs.py \
-	runtime/test_export.py runtime/test_narrow.py
+	runtime/test_export.py runtime/test_narrow.py tracing/test_operations.py tracing/test_calls.py
 
 .PHONY: install demo test test-slow test-sweep test-all browser lint sanitize clang cross no-compiler \
 	installs newest compile-cuda compile-tpu gpu benchmark
@@ -126,7 +126,7 @@ gpu:
 
 benchmark: $(READY)
 	$(BIN)/pip install --quiet torch==2.13.0 torch_geometric pymetis vowpalwabbit
-	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py unet.py \
+	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py unet.py split.py \
 		on_graphs.py depth.py downpour.py serving.py wide.py \
 		stragglers.py shards.py data.py help.py growth.py 'costs.py compiled' 'costs.py timed'; do \
 		$(BIN)/python scripts/benchmarks/$$script || failed=1; done; exit $$failed

@@ -20,6 +20,27 @@ def graph(sites=150, degree=4, seed=0):
     return names[sources[order]].astype(np.int32), names[targets[order]].astype(np.int32)
 
 
+def graph_step(weights, senders, receivers):
+    """Of gradient descent on a weight for each site."""
+
+    def loss(w):
+        return jnp.sin(jax.ops.segment_sum(w[senders], receivers, len(w))).sum()
+
+    return weights - 0.1 * jax.grad(loss)(weights)
+
+
+def train_traced(devices, strategy, **options):
+    senders, receivers = graph(200)
+
+    def apply(w, x):
+        return jnp.zeros_like(x).at[:, receivers].add(jnp.tanh(x * w[None])[:, senders]).mean(1)
+
+    x = normal(8, 200, 4)
+    options |= {"devices": devices, "strategy": strategy, "batch_size": 4, "epochs": 2}
+    run = pt.train(pt.trace(apply, normal(200, 4), x), (x, np.arange(8) % 4), **options)
+    return run.network.get_params()
+
+
 def assert_same(found, expected, tolerance=2e-5):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):

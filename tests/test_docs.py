@@ -79,6 +79,7 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, tmp_path):
         "partition.dsl.models",
         "partition.hardware.presets",
         "partition.planning.making",
+        "partition.tracing.split",
     ],
 )
 def test_docstrings(module):

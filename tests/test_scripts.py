@@ -75,6 +75,12 @@ def test_the_motion_script(tmp_path):
     assert (tmp_path / "tuning.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_simulation_script(tmp_path):
+    printed = python(tmp_path, ROOT / "scripts/simulate_nequix.py", "parts.png", "--steps=8")
+    assert "Every operation on sites is split" in printed and "288 atoms" in printed
+    assert (tmp_path / "parts.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_run_on_a_private_ray_keeps_to_loopback(tmp_path):
     printed = python(tmp_path, ROOT / "scripts/checks/loopback.py")
     assert "0 calls name another; 0 files are left" in printed

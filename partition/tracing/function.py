@@ -91,8 +91,9 @@ class Cut:
         return self._programs[fed]
 
     def runner(self, mesh: AnyMesh, arguments: Sequence[Any], donated: Sequence[bool]) -> "Runner":
-        if spans_processes(mesh):
-            check_same("the indices", zlib.crc32(b"".join(x.tobytes() for x in self.indices)))
+        if self.indices and spans_processes(mesh):
+            with jax.core.eval_context():
+                check_same("the indices", zlib.crc32(b"".join(x.tobytes() for x in self.indices)))
         program = self.program(arguments, any(map(is_traced, arguments)))
         if (key := (program, mesh, *donated)) not in self._runners:
             self._runners[key] = Runner(program, mesh, donated, self._weak)

@@ -20,6 +20,8 @@ from partition.tracing.ways.way import Link, Way
 _MOST_IMBALANCE = 1.1
 # A site counts as at most this many usual ones, since a hub's connections can lie elsewhere.
 _HUB = 8
+# Of a large graph whose sites are in more hyperedges than this, a sample is cut, which is quicker.
+_MOST_NETS, _MANY_PINS = 12, 1_000_000
 
 
 def find_owners(ways: Iterable[Way], fold: Folder, devices: int) -> dict[int, Slots]:
@@ -87,6 +89,9 @@ def _graphs(links: list[Link]) -> Iterator[tuple[int, bool, sparse.csr_array]]:
 
 def _cut(length: int, nets: list[sparse.csr_array], links: list[Link], devices: int) -> Slots:
     pins = (sparse.vstack(nets, format="csr") > 0).astype(np.int32)
+    if (share := max(_MOST_NETS * length, _MANY_PINS) / pins.nnz) < 1:
+        # NumPy never changes this generator's stream, so every process finds the same cut.
+        pins = pins[np.random.RandomState(0).rand(pins.shape[0]) < share]
     graph = Hypergraph(
         pins,
         sparse.csr_array((pins.shape[0], devices), dtype=np.int32),

@@ -169,10 +169,12 @@ NETWORKS = Tests(
     on_tpu="test_devices",
     chosen="test_devices or cuda",
 )
+SPLIT = Tests(["accelerators/test_split.py"], on_tpu="split", chosen="split")
 # On a GPU these run side by side.
 CHECKS: dict[str, Callable[[Job], Row]] = {
     **{f"{name}-results": partial(results, tests) for name, tests in KERNELS.items()},
     "networks-results": partial(results, NETWORKS),
+    "split-results": partial(results, SPLIT),
     "training": training,
     **{
         f"{name}-{tool}": partial(sanitizer, tool, tests)

@@ -7,7 +7,10 @@ import subprocess
 import sys
 from importlib import import_module
 
+import flax.linen as nn
+import jax
 import pytest
+from as_jit import graph, graph_step, normal
 from graphs import every_kind
 
 import partition as pt
@@ -53,6 +56,24 @@ def test_the_papers_models(name, devices):
         assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= longest
     assert 1 <= trained_bytes(step) * devices / (4 * zoo.model.num_parameters) <= 1.3
     assert summary["memory_bytes"][0] == pytest.approx(memory_bytes(step), rel=0.25)
+
+
+def test_ordinary_code():
+    def both(field, *on_graph):
+        return jax.grad(pooled)(field), graph_step(*on_graph)
+
+    def pooled(u):
+        return nn.max_pool(
+            jax.lax.conv(u[None, None], normal(4, 1, 3, 3), (1, 1), "SAME").T, (3, 3)
+        ).sum()
+
+    split, arguments = (
+        pt.split(both, 16, hardware=HARDWARE),
+        (normal(256, 256), normal(2000, 8), *graph(2000)),
+    )
+    step = split.lower(*arguments).compile()
+    assert step.output_shardings[0].mesh.devices.flat[0].platform != "cpu"
+    assert sent_bytes(step, 16) == split.plan(*arguments).summary()["sent_bytes"]
 
 
 def test_patches_are_not_kept_for_the_backward_pass():

@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from as_jit import graph, graph_step, normal, train_traced
 from cases import network, output_and_gradients
 from distributed import FACTORED, MODEL, VALIDATED, X, Y, train
 from jax.experimental.multihost_utils import process_allgather
@@ -172,10 +173,25 @@ def shards_called():
     return set(calls)
 
 
+def split():
+    step, weights = pt.split(graph_step), normal(200, 4)
+    for _ in range(2):
+        weights = step(weights, *graph(200))
+    return process_allgather(weights, tiled=True)
+
+
+def split_with_other_indices():
+    pt.split(graph_step)(normal(200, 4), *graph(200, seed=RANK))
+
+
+def traced():
+    return train_traced(2, pt.Sync(2))
+
+
 outcomes = {}
 for trial in (
     *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
-    *(validated, validated_by_one),
+    *(validated, validated_by_one, split, split_with_other_indices, traced),
     *(bad_data, bad_test_data, random_data, leaving, signalled_last, full_disk, occupied),
     *(asynchronous, uneven, shards_called, signalled_without_a_folder, public_state),
 ):

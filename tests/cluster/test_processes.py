@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from as_jit import graph, graph_step, normal, train_traced
 from cases import assert_close, network, output_and_gradients
 from distributed import FACTORED, MODEL, VALIDATED, X, train
 
@@ -62,6 +63,15 @@ def test_a_model_split_over_two_processes_has_the_one_device_gradients(outcomes,
         *results, share = found[devices]
         assert_close(tuple(results), expected, 1e-5)
         assert share == 0.5
+
+
+def test_ordinary_code_is_split_over_two_processes(outcomes):
+    expected = graph_step(graph_step(normal(200, 4), *graph(200)), *graph(200))
+    for found in outcomes["split"]:
+        assert_close(found, np.asarray(expected), 1e-5)
+    assert all("the indices differ" in error for error in outcomes["split_with_other_indices"])
+    for found in outcomes["traced"]:
+        assert_close(found, train_traced(1, pt.Sync(2)), 1e-5)
 
 
 def test_its_saved_network_loads_in_one_process(folder):

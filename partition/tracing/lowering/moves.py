@@ -66,7 +66,7 @@ def combine_at(how: str, axis: int, slots: Array, x: Array, rows: Array) -> Arra
 
 
 def all_gather(axis: int, x: Array) -> Array:
-    """Along the first axis, since XLA for CPUs fails on the FFT of one along any other."""
+    """Along the first axis: XLA for CPUs gives any other a layout that its FFT fails on."""
     rows = lax.all_gather(jnp.moveaxis(x, axis, 0), PART, tiled=True, to="invarying")
     return jnp.moveaxis(rows, 0, axis)
 

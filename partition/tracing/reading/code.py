@@ -105,4 +105,10 @@ class Equation:
 
     @property
     def function(self) -> str:
-        return self._frames[0].function_name.replace(".<locals>", "") if self._frames else ""
+        """The nearest module's class, or the user's nearest function, for code without scopes."""
+        names = [
+            x.function_name.removesuffix(".__call__").split("<locals>.")[-1]
+            for x in self._frames
+            if x.function_name.endswith(".__call__") or not _LIBRARY.search(x.file_name)
+        ]
+        return next((name for name in names if name[0].isalpha()), "")

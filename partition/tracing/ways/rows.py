@@ -60,7 +60,7 @@ def row_ways(e: Equation) -> Iterator[Way]:
     elif (mixed := _mixed(e, len(first))) is not None:
         for a in range(len(first)):
             if a not in mixed:
-                yield Way(e, [a] * len(e.values))
+                yield (_Fourier if e.name == "fft" else Way)(e, [a] * len(e.values))
 
 
 def _remaining(rank: int, removed: Collection[int]) -> list[tuple[int, int]]:
@@ -82,6 +82,20 @@ def _mixed(e: Equation, rank: int) -> Collection[int] | None:
     if e.name in _ON_MATRICES:
         return range(max(len(x.shape) for x in e.inputs) - 2, rank)
     return None
+
+
+class _Fourier(Way):
+    """Without batch axes of length 1, which XLA for CPUs may give a layout that it fails on."""
+
+    def lower(self, b: Builder) -> None:
+        e, result = self.e, b.define(self.e.outputs[0], self.axes[1])
+        batch = result.shape[: -len(e.params["fft_lengths"])]
+        single = [a for a, length in enumerate(batch) if length == 1]
+
+        def run(x: Any) -> Any:
+            return e.bind(lax.squeeze(x, single))[0].reshape(result.shape)
+
+        b.emit("fft", run, self.operands(b), result)
 
 
 class _Numbers(Way):

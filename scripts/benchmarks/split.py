@@ -1,0 +1,118 @@
+"""`pt.split` on other people's models, beside `jax.jit` and XLA's own sharding.
+
+    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory] [speed] [planning]
+
+Nequix is measured only with its published weights. See third_party.py for the libraries.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import third_party
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from timing import in_turns, meets
+
+import partition as pt
+from partition.verification.compiled import memory_bytes, sent_bytes
+
+DEVICES = 8
+NETWORKS = {
+    "unet": (128,),
+    "local_net": (),
+    "volume_net": (),
+    "wave": (),
+    "graph_network": (),
+    "attention_network": (),
+}
+
+parser = argparse.ArgumentParser(description="Measure pt.split.")
+parser.add_argument("parts", nargs="*", default=["memory", "speed", "planning"])
+parser.add_argument("--weights", help="Nequix's, as a .nqx file")
+options = parser.parse_args()
+pt.use_cpu_devices(DEVICES if options.parts != ["speed"] else 1)
+
+
+def training(name: str, *sizes: int) -> tuple[Any, ...]:
+    apply, params, *inputs = getattr(third_party, name)(*sizes)
+    step, state = third_party.adam_step(apply, params)
+    return step, params, state, *inputs
+
+
+def counted(name: str, devices: int, function: Any, *arguments: Any) -> tuple[int, int, bool]:
+    """The compiler's memory and bytes, and whether the plan splits everything and predicts both."""
+    split = pt.split(function, devices)
+    compiled, planned = split.lower(*arguments).compile(), split.plan(*arguments).summary()
+    memory, sent = memory_bytes(compiled), sent_bytes(compiled, devices)
+    errors = planned["memory_bytes"][0] / memory - 1, (planned["sent_bytes"] + 1) / (sent + 1) - 1
+    print(
+        f"{name} on {devices}: {memory / 1e6:,.1f} MB each (predicted {errors[0]:+.0%}), "
+        f"{sent / 1e6:,.1f} MB sent ({errors[1]:+.0%}), {len(planned['whole'])} whole",
+        flush=True,
+    )
+    return memory, sent, not planned["whole"] and max(map(abs, errors)) <= 0.25
+
+
+def sent_by_xla(apply: Callable[..., Any], model: Any, graph: Any) -> int:
+    """With atoms and connections sharded, and the connections sorted by their target."""
+    mesh, lengths = Mesh(jax.devices(), ("x",)), (len(graph.senders), len(graph.nodes["species"]))
+
+    def sharding(x: np.ndarray) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec("x") if len(x) in lengths else PartitionSpec())
+
+    shardings = NamedSharding(mesh, PartitionSpec()), jax.tree.map(sharding, graph)
+    return sent_bytes(jax.jit(apply, in_shardings=shardings).lower(model, graph).compile(), DEVICES)
+
+
+def memory() -> list[bool]:
+    unet = training("unet", 512)
+    (one, _, _), (eight, _, good) = (counted("U-Net", n, *unet) for n in (1, DEVICES))
+    met = [good, meets("U-Net: memory of one device over that of eight", one / eight, 6)]
+    for name in [*NETWORKS][1:]:
+        counted(name, DEVICES, *training(name))
+    if options.weights:
+        nequix = third_party.nequix(8, options.weights)
+        (_, ours, good), theirs = counted("Nequix", DEVICES, *nequix), sent_by_xla(*nequix)
+        print(f"Nequix under XLA's own sharding: {theirs / 1e6:,.0f} MB sent")
+        met += [good, meets("Nequix: XLA's bytes over ours", theirs / ours, 10)]
+    return met
+
+
+def speed() -> list[bool]:
+    cases = {name: partial(training, name, *sizes) for name, sizes in NETWORKS.items()}
+    cases |= {"nequix": partial(third_party.nequix, 2, options.weights)} if options.weights else {}
+    met = []
+    for name, make in cases.items():
+        function, *arguments = make()
+        arguments, steps, firsts = jax.device_put(arguments), [], []
+        for wrap in jax.jit, partial(pt.split, devices=1):
+            jax.clear_caches()
+            start, wrapped = time.perf_counter(), wrap(partial(function))
+            steps.append(lambda f=wrapped, xs=arguments: jax.block_until_ready(f(*xs)))
+            steps[-1]()
+            firsts.append(time.perf_counter() - start)
+        theirs, ours = in_turns(steps)
+        print(f"{name}: {1e3 * ours:,.1f} ms, after a first call of {firsts[1]:.1f} s")
+        met += [meets("  speed over jax.jit's", theirs / ours, 1 / 1.1)]
+        met += [meets("  the same for the first call", firsts[0] / firsts[1], 0.5)]
+    return met
+
+
+def planning() -> list[bool]:
+    if not options.weights:
+        return []
+    apply, *arguments = third_party.nequix((25, 25, 20), options.weights)
+    start = time.perf_counter()
+    print(pt.split(apply, 64, hardware="h100").plan(*arguments))
+    taken = time.perf_counter() - start
+    print(f"100,000 atoms were planned for 64 H100s in {taken:.0f} s")
+    return [meets("a minute over that", 60 / taken, 1)]
+
+
+parts = {"memory": memory, "speed": speed, "planning": planning}
+met = [each for name in options.parts for each in parts[name]()]
+raise SystemExit(not all(met))
