@@ -177,7 +177,7 @@ def test_what_runs_whole_is_named_by_the_users_line(tmp_path):
         assert whole["source"] == f"{os.path.abspath(__file__)}:{function.__code__.co_firstlineno}"
     plan.save_html(tmp_path / "plan.html", title="<script>")
     page = (tmp_path / "plan.html").read_text("utf-8")
-    assert "<script>" not in page and "&lt;lambda&gt;" in page and whole["reason"] in page
+    assert "<script>" not in page and "&lt;script&gt;" in page and whole["reason"] in page
 
 
 def test_mistakes():

@@ -9,7 +9,8 @@ from partition.models import all_tnn, fashion
 import partition as pt
 from partition.planning.cost import totals as costs
 from partition.runtime.communication import moves as exchange
-from partition.verification import checks, findings, targets
+from partition.runtime.mesh import absent
+from partition.verification import checks, findings
 
 
 def verdicts(plan):
@@ -62,7 +63,7 @@ def for_tpus(devices):
 
 
 def test_without_an_accelerators_compiler_its_checks_are_not_run(monkeypatch):
-    monkeypatch.setattr(targets, "find_spec", lambda _: None)
+    monkeypatch.setattr(absent, "find_spec", lambda _: None)
     assert verdicts(for_tpus(2)) == SOUND | {"compile": None, "memory": None}
     assert "[tpu]" in next(checks(for_tpus(2))).finding
     assert set(verdicts(for_tpus(257)).values()) == {None}
@@ -91,9 +92,9 @@ def test_a_step_that_the_compiler_refuses(monkeypatch):
     ],
 )
 def test_the_slice_that_holds_a_plan(hardware, devices, name):
-    assert targets._slice(pt.Hardware(hardware), devices)["topology_name"] == name
+    assert absent._slice(pt.Hardware(hardware), devices)["topology_name"] == name
 
 
 def test_more_chips_than_a_slice_has():
     with pytest.raises(ValueError, match=r"devices is 257.*at most 256 chips"):
-        targets._slice(pt.Hardware("tpu-v5e"), 257)
+        absent._slice(pt.Hardware("tpu-v5e"), 257)
