@@ -22,6 +22,7 @@ class Messages:
     starts: np.ndarray
     sizes: np.ndarray
     sites: np.ndarray  # of the layer's input, in order within a message
+    room: int = 0  # that each message is padded to at least
 
     def __getitem__(self, chosen: np.ndarray) -> "Messages":
         ends = self.sources[chosen], self.targets[chosen]
@@ -33,7 +34,7 @@ class Messages:
     @cached_property
     def size(self) -> int:
         """Of the largest."""
-        return int(self.sizes.max(initial=0))
+        return int(self.sizes.max(initial=self.room))
 
     @property
     def pairs(self) -> list[tuple[int, int]]:

@@ -81,7 +81,14 @@ class Parts:
 
     @cached_property
     def _by_owner(self) -> np.ndarray:
-        return np.argsort(self.owners, kind="stable").astype(np.int32)
+        return stable_order(self.owners, len(self.counts))
+
+
+def stable_order(keys: np.ndarray, count: int) -> np.ndarray:
+    """`argsort` of numbers below `count`. NumPy's is a radix sort only for 16 bits."""
+    if count <= 1 << 16:
+        return np.argsort(keys.astype(np.uint16), kind="stable").astype(np.int32)
+    return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))).astype(np.int32)
 
 
 @lru_cache(16)

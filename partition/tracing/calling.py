@@ -115,7 +115,7 @@ class Flat:
             return each(*arguments)
         if self.obstacle:
             return jaxpr_as_fun(self.closed)(*arguments)
-        cut = self.function(arguments, mesh.shape[PART]).cut(arguments)
+        cut = self.function(arguments, mesh.shape[PART]).cut(arguments, runs=True)
         return cut.runner(mesh, arguments, donated or [False] * len(arguments))(arguments)
 
     def derivative(self, moving: Sequence[int], backward: bool) -> "Flat":

@@ -1,4 +1,5 @@
-"""One jaxpr on a number of devices: its axes, and a program for each set of indices."""
+"""One jaxpr on a number of devices: its axes, tables for each set of indices, and the few programs
+that take them."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,16 +10,17 @@ import jax
 import numpy as np
 from jax import lax
 
+from partition.ir.slots import sharded
 from partition.runtime.mesh.devices import shares_threads, spans_processes, to_host
 from partition.runtime.mesh.processes import check_same
 from partition.tracing.axes import Chooser
 from partition.tracing.lowering.program import AnyMesh, Program
-from partition.tracing.lowering.slots import sharded
-from partition.tracing.owners import find_owners
+from partition.tracing.lowering.room import Room
+from partition.tracing.owners import Owners
 from partition.tracing.reading.folding import Folder
 from partition.tracing.reading.reader import Reader, is_index, is_key
 
-_KEPT_CUTS = 4
+_KEPT_CUTS, _KEPT_PROGRAMS = 4, 8
 
 
 def is_traced(x: Any) -> bool:
@@ -48,27 +50,49 @@ class Function:
         folded = [x.e.inputs[x.folded] for x in self.choice.ways.values() if x.folded is not None]
         origins = {x.origin or 0 for x in folded}
         self._indices = [i for i in range(len(readable)) if any(x >> i & 1 for x in origins)]
-        self._cuts: list[Cut] = []
+        self._cuts: list[Cut] = []  # that have run, from the latest on
+        self._newest: Cut | None = None  # of those, from which the next takes its owners and room
+        self._planned: Cut | None = None  # which changes nothing until it runs
+        self._compiled: dict[Any, Any] = {}
 
-    def cut(self, arguments: Sequence[Any]) -> "Cut":
+    def cut(self, arguments: Sequence[Any], runs: bool = False) -> "Cut":
         """For these arguments' indices. It keeps copies, since an array may change in place."""
         indices = [_numpy(arguments[i], self.body.inputs[i].dtype) for i in self._indices]
-        same = (x for x in self._cuts if all(map(np.array_equal, x.indices, indices)))
-        if not (found := next(same, None)):
-            copies = {
-                self.body.inputs[i]: x.copy() for i, x in zip(self._indices, indices, strict=True)
-            }
-            found = Cut(self, [*copies.values()], Folder(copies))
-        self._cuts = [found, *(x for x in self._cuts if x is not found)][:_KEPT_CUTS]
+        known = filter(None, [*self._cuts, self._planned])
+        found = next((x for x in known if all(map(np.array_equal, x.indices, indices))), None)
+        if not found:
+            self._planned = found = self._new_cut([x.copy() for x in indices], arguments)
+        if runs:
+            if found is self._planned:
+                self._newest, self._planned = found, None
+            self._cuts = [found, *(x for x in self._cuts if x is not found)][:_KEPT_CUTS]
+        return found
+
+    def _new_cut(self, indices: list[np.ndarray], arguments: Sequence[Any]) -> "Cut":
+        fold = Folder({self.body.inputs[i]: x for i, x in zip(self._indices, indices, strict=True)})
+        before, room = (self._newest.owners, self._newest.room) if self._newest else (None, None)
+        owners = Owners(self.choice.ways.values(), fold, self.devices, before)
+        found = Cut(self, indices, fold, owners, Room(room))
+        if room:
+            found.program(arguments, any(map(is_traced, arguments)))
+        if found.room.outgrown:
+            return Cut(self, indices, fold, owners, Room(room, generous=True))
         return found
 
 
 class Cut:
-    def __init__(self, function: Function, indices: list[np.ndarray], fold: Folder) -> None:
-        self.indices, self._fold = indices, fold
+    def __init__(
+        self,
+        function: Function,
+        indices: list[np.ndarray],
+        fold: Folder,
+        owners: Owners,
+        room: Room,
+    ) -> None:
+        self.indices, self._fold, self.owners, self.room = indices, fold, owners, room
         self._body, self._choice, self._devices = function.body, function.choice, function.devices
         self._weak = [x.weak_type for x in function.closed.out_avals]
-        self._layouts = find_owners(self._choice.ways.values(), fold, self._devices)
+        self._layouts, self._compiled = owners.layouts(room), function._compiled
         self._programs: dict[tuple[bool, ...], Program] = {}
         self._runners: dict[tuple[Any, ...], Runner] = {}
         self._irregular = [
@@ -87,7 +111,7 @@ class Cut:
         fed = tuple(irregular and not traced and _on_host(x) for x, irregular in pairs)
         if fed not in self._programs:
             given = self._body, self._choice, self._layouts, self._fold, self._devices
-            self._programs[fed] = Program(*given, fed)
+            self._programs[fed] = Program(*given, self.room, fed)
         return self._programs[fed]
 
     def runner(self, mesh: AnyMesh, arguments: Sequence[Any], donated: Sequence[bool]) -> "Runner":
@@ -96,33 +120,38 @@ class Cut:
                 check_same("the indices", zlib.crc32(b"".join(x.tobytes() for x in self.indices)))
         program = self.program(arguments, any(map(is_traced, arguments)))
         if (key := (program, mesh, *donated)) not in self._runners:
-            self._runners[key] = Runner(program, mesh, donated, self._weak)
+            alike = program.signature, mesh, *donated
+            jitted = self._compiled.pop(alike, None) or _jitted(program, mesh, donated, self._weak)
+            self._compiled[alike] = jitted
+            if len(self._compiled) > _KEPT_PROGRAMS:
+                del self._compiled[next(iter(self._compiled))]
+            self._runners[key] = Runner(program, mesh, len(donated), jitted)
         return self._runners[key]
+
+
+def _jitted(program: Program, mesh: AnyMesh, donated: Sequence[bool], weak: Sequence[bool]) -> Any:
+    """It serves every program with the same signature."""
+    ends, given = program.result_shardings(mesh), []
+    free = [(y.type, each) for y, each in zip(program.body.outputs, ends, strict=True)]
+    for position, i in enumerate(program.inputs, 1):
+        like = program.body.inputs[i].type, program.sharding(mesh, i)
+        if i < len(donated) and donated[i] and i not in program.fed and like in free:
+            free.remove(like)
+            given.append(position)
+
+    def split(tables: Sequence[Any], *inputs: Any) -> list[Any]:
+        results = [*map(_with_weakness, program.run(mesh, tables, *inputs), weak)]
+        return lax.with_sharding_constraint(results, ends)
+
+    return jax.jit(split, donate_argnums=given)
 
 
 class Runner:
     """A program on a mesh, with its tables and constants on their devices."""
 
-    def __init__(
-        self, program: Program, mesh: AnyMesh, donated: Sequence[bool], weak: Sequence[bool]
-    ) -> None:
-        self._program, self._mesh, self._count = program, mesh, len(donated)
+    def __init__(self, program: Program, mesh: AnyMesh, arguments: int, jitted: Any) -> None:
+        self._program, self._mesh, self._count, self._jitted = program, mesh, arguments, jitted
         self._shardings = {i: program.sharding(mesh, i) for i in program.inputs}
-        ends = program.result_shardings(mesh)
-        room = [(y.type, each) for y, each in zip(program.body.outputs, ends, strict=True)]
-        given = []
-        for position, i in enumerate(program.inputs, 1):
-            like = program.body.inputs[i].type, self._shardings[i]
-            if i < self._count and donated[i] and i not in program.fed and like in room:
-                room.remove(like)
-                given.append(position)
-
-        def split(tables: Sequence[Any], *inputs: Any) -> list[Any]:
-            results = program.run(mesh, tables, *inputs)
-            results = [*map(_with_weakness, results, weak)]
-            return lax.with_sharding_constraint(results, ends)
-
-        self._jitted = jax.jit(split, donate_argnums=given)
 
     @cached_property
     def _fixed(self) -> tuple[list[Any], list[Any]]:

@@ -135,7 +135,7 @@ def test_host_arrays_go_straight_to_their_owners():
 
 
 def test_many_peers_share_one_all_to_all(monkeypatch):
-    monkeypatch.setattr("partition.tracing.lowering.slots._MANY_ROUNDS", 2)
+    monkeypatch.setattr("partition.ir.halos._MANY_ROUNDS", 2)
     indices = np.random.default_rng(0).integers(0, N, (2, 4 * N))
     function = jax.grad(lambda x, s, r: jnp.sin(passed(x, s, r)).sum())
     check(function, X, *indices, devices=[7])

@@ -38,6 +38,13 @@ class Hypergraph:
     anchors: sparse.csr_array  # [net, device]: those that it touches however the sites are cut
     costs: np.ndarray
 
+    @classmethod
+    def of(cls, nets: sparse.csr_array, devices: int) -> "Hypergraph":
+        """With equal costs, and no anchors."""
+        count = nets.shape[0]
+        anchors = sparse.csr_array((count, devices), dtype=np.int32)
+        return cls((nets > 0).astype(np.int32), anchors, np.ones(count, np.int64))
+
     def touches(self, owners: np.ndarray) -> sparse.csr_array:
         """[net, device]: the number of its pins there."""
         return self.nets @ one_hot(owners, self.anchors.shape[1]) + self.anchors

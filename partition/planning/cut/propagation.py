@@ -30,7 +30,7 @@ def cut_without_structure(graph: Hypergraph, weights: np.ndarray) -> np.ndarray 
     if graph.nets.nnz < _LARGE or len(weights) < _ENOUGH_SITES * devices:
         return None
     enough = _STRUCTURED * graph.cut(_in_order(_shuffled(len(weights)), weights, devices))
-    if graph.cut(_by_breadth(graph, weights)) <= enough:
+    if graph.cut(by_breadth(graph, weights)) <= enough:
         return None
     owners = _cut(graph, weights, enough)
     return owners if graph.cut(owners) > enough else None
@@ -45,7 +45,7 @@ def _cut(graph: Hypergraph, weights: np.ndarray, enough: float) -> np.ndarray:
         sums = np.bincount(pairs, weights).astype(np.int64)
         owners = _cut(replace(graph, nets=nets), sums, enough)[pairs]
     else:
-        owners = _by_breadth(graph, weights)
+        owners = by_breadth(graph, weights)
     by_site, cut = graph.nets.T.tocsr(), graph.cut(owners)
     turns = [(own, by_site[own]) for own in np.array_split(_shuffled(len(weights)), _TURNS)]
     for _ in range(_MOST_SWEEPS * (cut > enough)):
@@ -77,7 +77,7 @@ def _pairs(graph: Hypergraph) -> np.ndarray:
     return np.unique(merged, return_inverse=True)[1].astype(np.int32)
 
 
-def _by_breadth(graph: Hypergraph, weights: np.ndarray) -> np.ndarray:
+def by_breadth(graph: Hypergraph, weights: np.ndarray) -> np.ndarray:
     both = sparse.block_array([[None, graph.nets.T], [graph.nets, None]], format="csr")
     order = reverse_cuthill_mckee(both, symmetric_mode=True)
     return _in_order(order[order < len(weights)], weights, graph.anchors.shape[1])

@@ -1,19 +1,22 @@
 """Collects a device's operations, and brings each value to the rows that its reader wants."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from partition.ir.halos import Halo, Rounds, find_halo, messages_for
 from partition.ir.moves import Transfer
+from partition.ir.slots import Slots, slabs
 from partition.kernels.varying import vary_alike
 from partition.tracing.lowering import moves
 from partition.tracing.lowering.operations import Held, Local, Operation, Unsplit, replaced
-from partition.tracing.lowering.slots import Halo, Slots, find_halo, slabs
+from partition.tracing.lowering.room import Room
 from partition.tracing.reading.code import Equation, Var
 from partition.tracing.reading.folding import Folder
 
@@ -22,20 +25,34 @@ FEW_ROWS = 4
 
 
 class Builder:
-    def __init__(self, devices: int, layouts: Mapping[int, Slots], fold: Folder) -> None:
-        self.devices, self._layouts, self.fold = devices, layouts, fold
+    def __init__(
+        self, devices: int, layouts: Mapping[int, Slots], fold: Folder, room: Room
+    ) -> None:
+        self.devices, self._layouts, self.fold, self.room = devices, layouts, fold, room
         self.held: dict[Var, Held] = {}
         self.tables: dict[Local, np.ndarray] = {}  # with a first axis for the devices
         self.operations: list[Operation] = []
         self.equation: Equation | None = None
         self.gathered: list[Var] = []  # for the present equation
-        self.halo_of = cache(find_halo)
+        self._asked = Counter[Equation | None]()  # for halos that change
         self.known: dict[Any, Any] = {}  # what the host has worked out, for equations to share
         self._made: dict[Any, Local] = {}  # the results of moves, likewise
 
     def slots(self, length: int) -> Slots:
         """All axes of one length have the same owners."""
         return self._layouts.get(length) or slabs(length, self.devices)
+
+    def halo_of(self, held: Slots, wanted: Slots) -> Halo:
+        self._asked[self.equation] += (changes := held.changes or wanted.changes)
+        if (key := (held, wanted)) not in self.known:
+            messages = messages_for(held, wanted)
+            if changes:
+                place = self.equation, self._asked[self.equation], held.length, wanted.length
+                rounds = self.room.rounds(place, messages, held)
+            else:
+                rounds = Rounds.of(messages, self.devices)
+            self.known[key] = find_halo(held, wanted, messages, rounds)
+        return self.known[key]
 
     @contextmanager
     def inside(self) -> Iterator[list[Operation]]:
@@ -53,12 +70,15 @@ class Builder:
         *outputs: Local,
         **more: Any,
     ) -> Local:
-        """`run` gives a list, or the one result."""
+        """`run` gives a list, or the one result. Unless it is a `partial`, it may hold only what
+        follows from the equation and the shapes, or else what is `static`."""
 
         def listed(*operands: Any) -> Sequence[Any]:
             results = run(*operands)
             return results if isinstance(results, list | tuple) else [results]
 
+        if isinstance(run, partial):
+            more["static"] = run.func, repr((run.args, run.keywords))
         self.operations.append(Operation(listed, inputs, outputs, self.equation, kind, **more))
         return outputs[0]
 
@@ -72,7 +92,7 @@ class Builder:
         def run(*operands: Any) -> Any:
             return e.bind(*vary_alike(*operands), **changed)
 
-        self.emit(e.name, run, inputs, *outputs, flops=flops)
+        self.emit(e.name, run, inputs, *outputs, flops=flops, static=repr(changed))
 
     def define(self, x: Var, axis: int | None = None, slots: Slots | None = None) -> Local:
         """A new array that stands for x."""
@@ -82,11 +102,12 @@ class Builder:
         return self.held[x].local
 
     def table(self, array: np.ndarray) -> Local:
-        array = np.ascontiguousarray(array)
-        key = array.shape, array.dtype, hashlib.sha1(array.view(np.uint8).data).digest()
-        local = self.known.setdefault(key, Local(array.shape[1:], array.dtype))
-        self.tables[local] = array
-        return local
+        if id(array) not in self.known:
+            plain = np.ascontiguousarray(array)
+            key = plain.shape, plain.dtype, hashlib.sha1(plain.view(np.uint8).data).digest()
+            local = self.known.setdefault(key, Local(plain.shape[1:], plain.dtype))
+            self.tables[local], self.known[id(array)] = plain, (local, array)
+        return self.known[id(array)][0]
 
     def report(self, nbytes: int, reason: str, fix: str) -> None:
         self.operations[-1].unsplit.append(Unsplit(nbytes, reason, fix))
@@ -99,8 +120,11 @@ class Builder:
         if self.held[x][1:] == (axis, slots):
             local = self.held[x].local
         else:
-            local = self.take(axis, *self.buffer(x, axis, slots))
+            local = self.take(axis, *self.buffer(x, axis, slots), self.changes(x, slots))
         return local if fill is None else self.mask(local, axis, slots, fill)
+
+    def changes(self, x: Var, wanted: Slots) -> bool:
+        return wanted.changes or bool((slots := self.held[x].slots) and slots.changes)
 
     def mask(self, x: Local, axis: int, slots: Slots, fill: Any) -> Local:
         if not slots.padded:
@@ -116,37 +140,42 @@ class Builder:
         if own_axis != axis or slots is None:
             return wanted.table, [self.whole(x)]
         halo = self.halo_of(slots, wanted)
-        if not halo.rounds:
+        if not halo.messages:
             return halo.positions, [local]
-        pairs = (pair for each in halo.rounds for pair in each.pairs)
-        if (key := (local, axis, self.table(halo.send), *pairs)) not in self._made:
-            self._made[key] = self.exchange(halo, axis, self.take(axis, halo.send, [local]))
+        if (key := (local, axis, self.table(halo.send), halo.rounds)) not in self._made:
+            sent = self.take(axis, halo.send, [local], halo.changes)
+            self._made[key] = self.exchange(halo, axis, sent)
         return halo.positions, [local, self._made[key]]
 
-    def take(self, axis: int, positions: np.ndarray, pieces: Sequence[Local]) -> Local:
-        lengths, result = (
-            [x.shape[axis] for x in pieces],
-            pieces[0].resized(axis, positions.shape[1]),
-        )
-        runs = moves.runs_of(positions, lengths)
-        if runs == [(0, 0, lengths[0])]:
-            return pieces[0]
-        if runs:
-            return self.emit("join", partial(moves.join, axis, runs), pieces, result)
-        inputs = [self.table(positions.astype(np.int32)), *pieces]
+    def take(
+        self, axis: int, positions: np.ndarray, pieces: Sequence[Local], changes: bool = False
+    ) -> Local:
+        lengths = [x.shape[axis] for x in pieces]
+        if runs := not changes and moves.runs_of(positions, lengths):
+            return self.joined(axis, pieces, runs)
+        result = pieces[0].resized(axis, positions.shape[1])
+        inputs = [self.table(positions.astype(np.int32, copy=False)), *pieces]
         return self.emit("take", partial(moves.take, axis), inputs, result)
+
+    def joined(self, axis: int, pieces: Sequence[Local], runs: Sequence[moves.Run] = ()) -> Local:
+        """Some slices of the pieces, by default all of each, end to end."""
+        runs = tuple(runs or ((i, 0, x.shape[axis]) for i, x in enumerate(pieces)))
+        if runs == ((0, 0, pieces[0].shape[axis]),):
+            return pieces[0]
+        result = pieces[0].resized(axis, sum(end - start for _, start, end in runs))
+        return self.emit("join", partial(moves.join, axis, runs), pieces, result)
 
     def exchange(self, halo: Halo, axis: int, x: Local, backwards: bool = False) -> Local:
         row = x.nbytes // x.shape[axis]
         transfers = [
             Transfer(int(r.sizes.sum()) * row, r.size * len(r.sizes) * row, r.size * row, r)
-            for r in halo.rounds
+            for r in halo.messages
         ]
-        if halo.together:
+        if halo.rounds.together:
             transfers = [
                 Transfer(transfers[0].needed, x.nbytes * self.devices, x.nbytes, personal=True)
             ]
-        run = partial(moves.exchange, halo, axis, backwards)
+        run = partial(moves.exchange, halo.rounds, axis, backwards)
         return self.emit("exchange", run, [x], Local(x.shape, x.dtype), transfers=transfers)
 
     def send_back(self, how: str, halo: Halo, axis: int, part: Local, sums: Local) -> Local:
@@ -166,7 +195,7 @@ class Builder:
 
     def _gather(self, x: Local, axis: int, slots: Slots) -> Local:
         result = x.resized(axis, slots.length)
-        if slots.table.size > 2 * slots.length:
+        if slots.changes or slots.table.size > 2 * slots.length:
             run = partial(moves.gather_by_sum, axis, slots.length)
             inputs = [self.table(slots.table), x]
             return self.emit("sum", run, inputs, result, transfers=[self._summed(result)])
@@ -178,7 +207,11 @@ class Builder:
             return self.take(axis, slots.places[None], [every])
         places = slots.places  # a constant, since a table would make the result vary by device
         return self.emit(
-            "take", lambda y: moves.take(axis, jnp.asarray(places), y), [every], result
+            "take",
+            lambda y: moves.take(axis, jnp.asarray(places), y),
+            [every],
+            result,
+            static=slots,
         )
 
     def total(self, x: Local) -> Local:
@@ -188,7 +221,9 @@ class Builder:
     def combine(self, reduce: Callable[..., Any], inputs: Sequence[Local], result: Local) -> None:
         size = self.devices * sum(x.nbytes for x in inputs)
         each = [Transfer(size * self.devices, size * self.devices, size)]
-        self.emit("all_gather", partial(moves.combined, reduce), inputs, result, transfers=each)
+        self.emit(
+            "all_gather", lambda *xs: moves.combined(reduce, *xs), inputs, result, transfers=each
+        )
 
     def _summed(self, x: Local) -> Transfer:
         return Transfer(x.nbytes * self.devices, x.nbytes * self.devices, 2 * x.nbytes, phases=2)

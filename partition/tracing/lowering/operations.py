@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from partition.ir.moves import Transfer
-from partition.tracing.lowering.slots import Slots
+from partition.ir.slots import Slots
 from partition.tracing.reading.code import Equation
 
 
@@ -63,6 +63,7 @@ class Operation:
     transfers: Sequence[Transfer] = ()
     blocks: Sequence[Block] = ()
     times: int = 1  # that its blocks run
+    static: Any = None  # what `run` holds, besides what follows from its equation and the shapes
     unsplit: list[Unsplit] = field(default_factory=list)
 
 
@@ -88,6 +89,14 @@ class Block:
                 results = op.run(*map(values.__getitem__, op.inputs))
             values.update(zip(op.outputs, results, strict=True))
         return [values[x] for x in self.outputs]
+
+    def signature(self, number: Callable[[Local], Any]) -> list[Any]:
+        """Equal for blocks that compute the same."""
+        found: list[Any] = [*map(number, self.inputs)]
+        for op in self.operations:
+            found += [(op.kind, op.equation, op.static), *map(number, op.inputs)]
+            found += [*(tuple(x.signature(number)) for x in op.blocks), *map(number, op.outputs)]
+        return [*found, None, *map(number, self.outputs)]
 
     def walk(self, times: int = 1) -> Iterator[tuple[Operation, int]]:
         for op in self.operations:

@@ -1,6 +1,7 @@
 """Traced code as one `shard_map` program, which takes and gives ordinary arrays."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from partition.ir.moves import Transfer
+from partition.ir.slots import Slots, sharded
 from partition.runtime.mesh.devices import PART, along
 from partition.tracing.axes import Choice
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.control import Lowering
-from partition.tracing.lowering.operations import Block, Held, replaced
-from partition.tracing.lowering.slots import Slots, sharded
+from partition.tracing.lowering.operations import Block, Held, Local, replaced
+from partition.tracing.lowering.room import Room
 from partition.tracing.reading.code import Body, Var
 from partition.tracing.reading.folding import Folder
 
@@ -32,10 +34,11 @@ class Program:
         layouts: Mapping[int, Slots],
         fold: Folder,
         devices: int,
+        room: Room,
         fed: Sequence[bool],
     ) -> None:
         self.body, self.devices, self.layouts = body, devices, layouts
-        b, self._literals = Builder(devices, layouts, fold), {}
+        b, self._literals = Builder(devices, layouts, fold, room), {}
         for x, from_host in zip(body.inputs, fed, strict=True):
             axis = choice.axes.get(x)
             own = from_host or axis is None
@@ -56,6 +59,18 @@ class Program:
         }
         self.tables = {local: table for local, table in b.tables.items() if local in used}
         self.fed = {i for i, x in self.inputs.items() if fed[i] and x.axis is not None}
+
+    @cached_property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for programs of one function that differ only in the values of their tables."""
+        numbers: dict[Local, int] = {}
+
+        def number(x: Local) -> Any:
+            return numbers.setdefault(x, len(numbers)), x.shape, x.dtype
+
+        inputs = [(i, i in self.fed, x.axis, number(x.local)) for i, x in self.inputs.items()]
+        given = *inputs, *map(number, [*self._literals, *self.tables])
+        return *given, *self.block.signature(number), *(y.axis for y in self.results)
 
     def _leaving(self, b: Builder, y: Var) -> Held:
         if (axis := b.held[y].axis) is None or self._ordinary_axis(y, axis) is None:

@@ -19,6 +19,7 @@ def on_host() -> Iterator[None]:
 class Folder:
     def __init__(self, arguments: Mapping[Var, np.ndarray] = {}) -> None:
         self._known = dict(arguments)
+        self.derived: dict[object, np.ndarray] = {}  # for what its users make of the results
 
     def __call__(self, wanted: Var) -> np.ndarray:
         known, waiting = self._known, [wanted]

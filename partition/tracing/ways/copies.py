@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from partition.ir.slots import Slots
 from partition.tracing.lowering.builder import FEW_ROWS, Builder
 from partition.tracing.lowering.operations import Held, Local, replaced
-from partition.tracing.lowering.slots import Slots
 from partition.tracing.reading.code import Equation, Var
 from partition.tracing.reading.folding import Folder
 from partition.tracing.ways.rows import alike, with_entry
@@ -97,7 +97,7 @@ class _Copy(Way):
             found, own = b.buffer(x, a, wanted)
             positions = np.where(wanted.real, found + sum(x.shape[a] for x in pieces), positions)
             pieces += own
-        joined = b.take(a, positions, pieces)
+        joined = b.take(a, positions, pieces, any(b.changes(x, slots) for x in e.inputs))
         if e.name == "concatenate":
             b.held[y] = Held(joined, a, slots)
             return

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from partition.ir.slots import Slots, of_lists
 from partition.kernels.varying import vary_alike
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.operations import Held, Local
-from partition.tracing.lowering.slots import Slots, of_lists
 from partition.tracing.reading.code import Equation
 from partition.tracing.reading.folding import Folder
 from partition.tracing.reading.rewrites import COMBINE
@@ -114,20 +114,28 @@ class _Gather(Way):
     def length(self) -> int:
         return self.e.inputs[0].shape[self.axis]
 
+    @property
+    def _changes(self) -> bool:
+        return bool(self.e.inputs[1].origin)
+
     def _indices(self, fold: Folder) -> tuple[np.ndarray, int]:
         """With the divided axis first, and -1 where out of range; and the sites' component."""
-        x, indices = self.e.inputs[:2]
-        most = np.subtract(x.shape, self.access.sizes)[[*self.access.indexed]]
-        given = np.moveaxis(fold(indices), self.along, 0).astype(np.int64)
-        inside = np.clip(given, 0, most)
-        inside = inside if self.access.clips else np.where(inside == given, inside, -1)
-        return inside.astype(np.int32), self.access.indexed.index(self.axis)
+        if (key := self.key) not in fold.derived:
+            x, indices = self.e.inputs[:2]
+            most = np.subtract(x.shape, self.access.sizes)[[*self.access.indexed]]
+            given = np.moveaxis(fold(indices), self.along, 0).astype(np.int64)
+            inside = np.clip(given, 0, most)
+            inside = inside if self.access.clips else np.where(inside == given, inside, -1)
+            fold.derived[key] = inside.astype(np.int32)
+        return fold.derived[key], self.access.indexed.index(self.axis)
 
     def links(self, fold: Folder) -> Iterator[Link]:
         indices, component = self._indices(fold)
         sites = indices[..., component].reshape(len(indices), -1)
-        rows, writes = np.nonzero(sites >= 0)[0].astype(np.int32), self.e.name != "gather"
-        yield Link(len(sites), self.length, rows, sites[sites >= 0], graph=True, writes=writes)
+        rows = np.arange(len(sites), dtype=np.int32).repeat(sites.shape[1])
+        read, columns = sites.ravel() >= 0, sites.ravel()
+        kind: Any = {"graph": True, "writes": self.e.name != "gather", "changes": self._changes}
+        yield Link(len(sites), self.length, rows[read], columns[read], **kind)
 
     @property
     def key(self) -> Any:
@@ -141,26 +149,24 @@ class _Gather(Way):
             indices, component = self._indices(b.fold)
             sites = indices[..., component].reshape(len(indices), -1)[work.table]
             sites[~work.real] = -1
-            b.known[key] = Slots(sites.reshape(b.devices, -1), self.length)
+            changes = self._changes or work.changes
+            b.known[key] = Slots(sites.reshape(b.devices, -1), self.length, changes)
         return b.known[key]
 
     def _table(self, b: Builder, work: Slots, positions: np.ndarray) -> Local:
-        indices, component = self._indices(b.fold) if len(self.access.indexed) > 1 else (None, 0)
-        shape = np.delete(self.e.inputs[1].shape, self.along)
-        table = (
-            np.empty((*work.table.shape, *shape), np.int32)
-            if indices is None
-            else indices[work.table]
-        )
-        table[..., component] = positions.reshape(table.shape[:-1])
-        return b.table(np.moveaxis(table, 1, 1 + self.along))
+        if (key := (id(positions), work, self.key)) not in b.known:
+            (indices, component), several = self._indices(b.fold), len(self.access.indexed) > 1
+            shape = *work.table.shape, *indices.shape[1:]
+            table = indices[work.table] if several else np.empty(shape, np.int32)
+            table[..., component] = positions.reshape(shape[:-1])
+            b.known[key] = b.table(np.moveaxis(table, 1, 1 + self.along)), positions
+        return b.known[key][0]
 
     def lower(self, b: Builder) -> None:
         x, indices, y = self.e.values
         work = b.slots(indices.shape[self.along])
         positions, pieces = b.buffer(x, self.axis, self._wanted(b, work))
-        every = np.arange(sum(piece.shape[self.axis] for piece in pieces))
-        inputs = [b.take(self.axis, every[None], pieces), self._table(b, work, positions)]
+        inputs = [b.joined(self.axis, pieces), self._table(b, work, positions)]
         mode: dict[str, Any] = {"mode": lax.GatherScatterMode.CLIP} if self.access.clips else {}
         b.bind(inputs, [b.define(y, self.axes[2])], **_NO_PROMISES, **mode)
 
@@ -182,10 +188,11 @@ class _Scatter(_Gather):
             work = of_lists(
                 [np.unique(link.rows[owners == d]) for d in range(b.devices)], work.length
             )
+            work = b.room.slots(self.e, work) if self._changes or slots.changes else work
         wanted, own = self._wanted(b, work), b.get(x, a)
         if not how:
             here = slots.owners[wanted.table] == np.arange(b.devices)[:, None]
-            wanted = Slots(np.where(here, wanted.table, -1), self.length)
+            wanted = Slots(np.where(here, wanted.table, -1), self.length, wanted.changes)
         halo = b.halo_of(slots, wanted)
         extra = halo.send.shape[1]
         if extra:
@@ -197,9 +204,8 @@ class _Scatter(_Gather):
         sums = Local(own.shape, y.dtype)
         b.bind(inputs, [sums], mode=_DROP, **_NO_PROMISES)
         if extra:
-            pieces = [
-                b.take(a, x[None], [sums]) for x in np.split(np.arange(sums.shape[a]), [slots.size])
-            ]
+            spans = (0, 0, slots.size), (0, slots.size, slots.size + extra)
+            pieces = [b.joined(a, [sums], [span]) for span in spans]
             sums = b.send_back(self.e.name[-3:], halo, a, *pieces)
         b.held[y] = Held(sums, a, slots)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from partition.ir.slots import of_lists
 from partition.tracing.lowering.builder import Builder
-from partition.tracing.lowering.slots import of_lists
 from partition.tracing.reading.code import Equation, Var
 from partition.tracing.reading.folding import Folder
 from partition.tracing.ways.way import Link, Sign, Total, Way, flops

@@ -37,6 +37,7 @@ class Link(NamedTuple):
     graph: bool = False  # whether indices gave it, and not shapes
     writes: bool = False
     nested: tuple[int, int] | None = None  # the lengths that a reshape puts around the source
+    changes: bool = False  # whether its indices follow from a call's arguments
 
 
 @dataclass

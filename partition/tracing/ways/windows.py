@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from partition.ir.slots import Slots, slabs
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.operations import Held, Local
-from partition.tracing.lowering.slots import Slots, slabs
 from partition.tracing.reading.code import Equation
 from partition.tracing.ways.rows import alike, with_entry
 from partition.tracing.ways.way import Sign, Total, Way, flops, identity
@@ -145,6 +145,6 @@ class _Unpool(_Pool):
             return b.mask(b.take(a, places, [sums]), a, Slots(places, wanted.size), 0)
 
         own = picked(places[:, : slots.size])
-        if halo.rounds:
+        if halo.messages:
             own = b.send_back("add", halo, a, own, picked(places[:, slots.size :]))
         b.held[y] = Held(own, a, slots)
