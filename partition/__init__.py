@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "dsl": """
         Activation Add Aggregate AvgPool BatchNorm Concat Constant Conv ConvTranspose Custom Dense
-        Dropout EdgeSoftmax Flatten Gather GlobalPool GroupNorm Input L2Pool LayerNorm Linear Local
-        LocalContrastNorm LocalTranspose Map MaxPool Model Multiply Parameter Propagate Rescale
-        Reshape Scan Sparse Upsample Weight edge_matrix sequential""",
+        Dropout EdgeSoftmax Flatten Gather GlobalPool GraphInput GroupNorm Input L2Pool LayerNorm
+        Linear Local LocalContrastNorm LocalTranspose Map MaxPool Model Multiply Parameter Propagate
+        Rescale Reshape Scan Sparse Upsample Weight edge_matrix sequential""",
     "interop": "from_flax from_keras read_graph to_flax",
     "planning": "Hardware Plan plan",
     "runtime": "Network load use_cpu_devices",

@@ -20,7 +20,8 @@ class Arrays:
     """
 
     def __init__(self, arrays: Mapping[str, Any], place: str) -> None:
-        self.arrays = {name: _array(f"{place}: {name!r}", x) for name, x in arrays.items()}
+        listed = any(map(_has_matrices, arrays.values()))
+        self.arrays = {k: _array(f"{place}: {k!r}", x, listed) for k, x in arrays.items()}
         self.place = place
         self.reopen: Callable[[], Any] | None = None
         lengths = {name: x.shape[0] if x.shape else None for name, x in self.arrays.items()}
@@ -53,9 +54,18 @@ class Arrays:
         return _map_again, (held, mapped, self.place)
 
 
-def _array(place: str, given: Any) -> Any:
+def _has_matrices(given: Any) -> bool:
+    """Whether it is a list of graphs."""
+    first: Any = given[0] if isinstance(given, list | tuple) and given else None
+    return is_sparse(first) or (np.ndim(first) == 2 and len({*map(np.shape, given)}) > 1)
+
+
+def _array(place: str, given: Any, listed: bool) -> Any:
+    """Beside a list of graphs, the arrays of other lists may differ in shape."""
     if is_sparse(given):
         return by_rows(given)
+    if listed and isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
+        return np.fromiter(given, object, len(given))
     try:
         return given if is_stored(given) else np.asanyarray(given)
     except ValueError as error:

@@ -11,14 +11,18 @@ from jax.dtypes import canonicalize_dtype
 from partition.data.arrays import Arrays
 from partition.data.labels import Labels
 from partition.data.libsvm import Libsvm, Numbering
+from partition.data.lists import Lists, Numbers, with_clean_graphs
 from partition.data.rows import is_stored
 from partition.data.sources import Source
 from partition.dsl.inputs import check_ids, conform, for_device, is_sparse
+from partition.dsl.listed import flattened
 from partition.errors import UsageError
+from partition.ir.connectivity import On
 from partition.ir.dataflow import Dataflow
 from partition.ir.nodes import USUAL_IDS
 
 _CHECKED_AT_ONCE = 1 << 22  # values
+_SAMPLED = 16  # examples, which tell where the arrays for a loss of the user lie
 
 
 class Examples:
@@ -37,11 +41,16 @@ class Examples:
         self._source, self._flow, self._place, self._labels = source, flow, place, labels
         if not len(source):
             raise UsageError(f"{place} is empty; give at least one example")
-        given = source.arrays if isinstance(source, Arrays) else {}
-        # So that a message has the user's own shape.
-        arrays = given and self._shaped({name: _outline(x) for name, x in given.items()})
-        sizes = (USUAL_IDS if is_sparse(x) else x.size for x in self[np.arange(1)].values())
-        self._values = sum(sizes)  # of an example
+        given, arrays = source.arrays if isinstance(source, Arrays) else {}, {}
+        if flow.graphs:
+            self._source = with_clean_graphs(source, flow, place)
+            sample = np.unique(np.linspace(0, len(source) - 1, _SAMPLED).astype(int))
+            self._lists = Lists(flow, place, self._labelled(), self._read(sample), sample)
+        elif given:  # so that a message has the user's own shape
+            arrays = self._shaped({name: _outline(x) for name, x in given.items()})
+        first = flattened(self[np.arange(1)]).values()
+        sizes = (USUAL_IDS if is_sparse(x) else getattr(x, "size", 0) for x in first)
+        self._values = max(sum(sizes), *(x.columns.size for x in flow.graphs.values()), 1)
         if given and not any(isinstance(x, np.memmap) or is_stored(x) for x in given.values()):
             self.check_all()
         elif labels and arrays and arrays["y"].size == len(self):  # small, unlike the inputs
@@ -50,7 +59,17 @@ class Examples:
     def __len__(self) -> int:
         return len(self._source)
 
-    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+    def __getitem__(self, indices: np.ndarray) -> dict[str, Any]:
+        given = self._read(indices)
+        if not self._flow.graphs:
+            return self._checked(given, lambda _: indices)
+        return self._lists.checked(given, indices, self._checked)
+
+    def _labelled(self) -> dict[str, On | None]:
+        """Where the labels lie that have a known form."""
+        return {"y": self._labels.on} if self._labels else {}
+
+    def _read(self, indices: np.ndarray) -> Mapping[str, Any]:
         try:
             given = self._source[indices]
         except StopIteration as error:  # which would pass for the end of the batches
@@ -68,13 +87,16 @@ class Examples:
             raise UsageError(
                 f"{self._place}[indices] gave a {type(given).__name__}; give a dict of arrays"
             )
+        return given
+
+    def _checked(self, given: Mapping[str, Any], numbers: Numbers) -> dict[str, np.ndarray]:
         batch = self._shaped({k: x if is_sparse(x) else np.asarray(x) for k, x in given.items()})
         for name, array in batch.items():
             if array.dtype.kind not in "biuf":
                 raise UsageError(
                     f"{self._place}: {name!r} has the type {array.dtype}; give numbers"
                 )
-            if array.shape[:1] != indices.shape:
+            if array.shape[:1] != (indices := numbers(name)).shape:
                 raise UsageError(
                     f"{self._place}: {name!r} has shape {array.shape} for {len(indices)} indices; "
                     "give one row for each"
@@ -82,7 +104,7 @@ class Examples:
             if not is_sparse(array):
                 batch[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
         for node in self._flow.inputs:
-            raw = batch[node.name]
+            raw, indices = batch[node.name], numbers(node.name)
             if node.sparse:
                 self._check_matrix(node.name, raw, indices)
                 continue
@@ -91,7 +113,7 @@ class Examples:
             if x.dtype.kind == "f":
                 self._require(np.isfinite(x), node.name, raw, indices, "replace or drop it")
         if self._labels:
-            self._check_labels(self._labels, batch["y"], indices)
+            self._check_labels(self._labels, batch["y"], numbers("y"))
             batch |= self._labels.for_batch(batch["y"])
         for name, array in batch.items():  # JAX would wrap them
             if (
@@ -100,7 +122,7 @@ class Examples:
                 and (kept := canonicalize_dtype(array.dtype)) != array.dtype
             ):
                 fix = f"JAX holds it as {kept}, so leave that array out, or make it smaller"
-                self._require(array.astype(kept) == array, name, array, indices, fix)
+                self._require(array.astype(kept) == array, name, array, numbers(name), fix)
         return batch
 
     def check_all(self) -> None:
@@ -112,17 +134,17 @@ class Examples:
         labels, source = self._labels, self._source
         assert labels is not None
         size, name = math.ceil(_CHECKED_AT_ONCE / self._values), "y"
-        if isinstance(source, Arrays):
+        if isinstance(source, Arrays) and not self._flow.graphs:
             name = "y" if "y" in source.arrays else "Y"
             source = Arrays({name: source.arrays[name]}, source.place)
             size = math.ceil(_CHECKED_AT_ONCE / math.prod(labels.shape))
         counts = []
         for indices in self._ranges(size):
-            if isinstance(source, Arrays):
+            if isinstance(source, Arrays) and not self._flow.graphs:
                 self._check_labels(labels, y := source[indices][name], indices)
                 counts.append(labels.counts(labels.for_batch(y)))
             else:
-                counts.append(labels.counts(self[indices]))
+                counts.append(labels.counts(flattened(self[indices])))
         if not (total := np.sum(counts, 0)).any():
             raise UsageError(
                 f"{self._place} has no label but the one that is ignored; give some others, "
@@ -130,7 +152,12 @@ class Examples:
             )
         return total
 
-    def in_order(self, size: int) -> Iterator[dict[str, np.ndarray]]:
+    def rows(self, on: On | None) -> int:
+        """Of all examples. Without a graph, each is one row."""
+        batches = self.in_order(math.ceil(_CHECKED_AT_ONCE / self._values))
+        return sum(int(x[on.graph.name].counts(on).sum()) for x in batches) if on else len(self)
+
+    def in_order(self, size: int) -> Iterator[dict[str, Any]]:
         return (self[indices] for indices in self._ranges(size))
 
     def _ranges(self, size: int) -> Iterator[np.ndarray]:
@@ -145,7 +172,7 @@ class Examples:
             if needed and name not in arrays and name.upper() in set(arrays) - named:
                 shaped[name] = shaped.pop(name.upper())
         # A lone input is "x" in the data, whatever the model calls it.
-        if len(inputs) == 1 and inputs[0].name not in shaped and "x" in shaped:
+        if len(inputs) == 1 and not inputs[0].on and inputs[0].name not in shaped and "x" in shaped:
             x = conform(inputs[0], shaped["x"], f"{self._place}: 'x'")
             shaped[inputs[0].name] = shaped["x"] = x
         for name in [node.name for node in inputs] + ["y"] * bool(self._labels):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from partition.errors import UsageError
+from partition.ir.connectivity import On
 
 Kind = Literal["classes", "probabilities", "values"]
 
@@ -28,6 +29,9 @@ class Labels:
     shape: tuple[int, ...]
     ignored: float | None = None
     as_given: bool = False  # for a loss that does not name its labels, and expects the user's form
+    on: On | None = (
+        None  # for an output on a GraphInput. Each of its rows then counts as an example
+    )
 
     def shaped(self, y: Any, place: str = "") -> Any:
         """A last axis of size 1 is added or removed as needed."""

@@ -2,6 +2,7 @@
 
 from partition.dsl.calls import Input
 from partition.dsl.edges import edge_matrix
+from partition.dsl.graph_input import GraphInput
 from partition.dsl.layers import *  # noqa: F403
 from partition.dsl.models import Model, sequential
 from partition.dsl.scan import Scan

@@ -8,10 +8,11 @@ from dataclasses import fields, replace
 
 from partition.dsl.behaviour import check_elementwise
 from partition.dsl.calls import AmbiguousError, Call, Input, Layer, ScanCall, Symbol, kind
+from partition.dsl.graph_input import place_on_graph
 from partition.dsl.index_sets import find_index_sets
 from partition.dsl.layers.loops import ScanEnd, ScanOutput
 from partition.errors import UsageError
-from partition.ir.connectivity import Window
+from partition.ir.connectivity import IndexSet, Window
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node
 from partition.ir.primitive import Primitive
@@ -30,13 +31,18 @@ def build(inputs: list[Input], outputs: list[Symbol]) -> dict[Symbol, Node]:
             raise UsageError(f"Model: no output reads Input {x.name!r}; use it, or remove it")
     named = {x.layer.name: x for x in found if isinstance(x, Call) and x.layer.name}
     calls = [x for x in in_order(outputs, named) if isinstance(x, Call)]
-    nodes: dict[Symbol, Node] = {x: Node(x.name, x.shape, sparse=bool(x.sparse)) for x in inputs}
+    nodes: dict[Symbol, Node] = {x: _node(x) for x in inputs}
     earlier: dict[str, LayerNode] = {}
     for call, layer in _named(inputs, calls).items():
         nodes[call] = node = _expanded(layer, [nodes[x] for x in call.inputs], earlier)
         earlier[node.name] = node
     find_index_sets([*earlier.values()])
     return nodes
+
+
+def _node(x: Input) -> Node:
+    index = IndexSet(x._on.graph if x._on and x._on.connections else None)
+    return Node(x.name, x.shape, index=index, sparse=bool(x.sparse), on=x._on)
 
 
 def in_order(outputs: list[Symbol], named: Mapping[str, Call] = {}) -> dict[Symbol, None]:
@@ -107,6 +113,8 @@ def _expanded(layer: Layer, sources: list[Node], earlier: Mapping[str, LayerNode
             )
         primitives = [*_new_primitives(layer._expand_among(earlier, *sources))]
         _check_expansion(primitives)
+        for each in primitives:
+            place_on_graph(each)
         check_elementwise(getattr(layer, "activation", None))
     except UsageError as error:
         error.args = (f"layer {name!r}: {error}",)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from partition.dsl import arguments
 from partition.errors import UsageError, check_name, whole_number
+from partition.ir.connectivity import On
 from partition.ir.dataflow import LayerNode
 from partition.ir.nodes import Node, Shape
 from partition.ir.primitive import Primitive
@@ -95,6 +96,7 @@ class Input:
     shape: Shape
     name: str = "x"
     sparse: bool = field(default=False, kw_only=True)
+    _on: On | None = field(default=None, kw_only=True, repr=False)  # for `GraphInput`
 
     def __post_init__(self) -> None:
         if arguments.name("Input: name", self.name) is None:

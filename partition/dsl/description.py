@@ -21,7 +21,7 @@ from partition.dsl.models import Model, with_outputs
 from partition.dsl.weights import Weight
 from partition.errors import UsageError, check_name
 from partition.ir.arrays import Data
-from partition.ir.connectivity import Edges
+from partition.ir.connectivity import Changing, Edges, On
 
 _LAYERS = {kind(layer): layer for layer in vars(layers).values() if isinstance(layer, type)}
 
@@ -38,7 +38,9 @@ def _structure(model: Model) -> dict[str, Any]:
     flow = model.dataflow
     description = {
         "inputs": [
-            {"name": node.name, "shape": node.shape} | ({"sparse": True} if node.sparse else {})
+            {"name": node.name, "shape": node.shape}
+            | ({"sparse": True} if node.sparse else {})
+            | (node.on._asdict() if node.on else {})
             for node in flow.inputs
         ],
         "layers": [
@@ -75,7 +77,8 @@ def _describe_argument(given: set[Any], value: Any) -> dict[str, Any]:
             whole = value.array.dtype.kind == "i"
             return brief | {"shape": value.shape, "whole": whole, "bytes": _text(value.array)}
         arrays = {"degrees": _text(value.degrees.astype("<i4")), "columns": _text(value.columns)}
-        return brief | {"inputs": value.inputs, **arrays}
+        named = {"name": value.name} if isinstance(value, Changing) else {}
+        return brief | {"inputs": value.inputs, **arrays, **named}
     if isinstance(value, JaxFunction):
         return {"function": _name(value), "jax": value.name, "options": dict(value.options)}
     return {"function": _name(value)}
@@ -112,7 +115,10 @@ def _restore_edges(place: str, saved: dict[str, Any]) -> Edges:
     shape = len(degrees), saved["inputs"]
     matrix = sparse.csr_array((np.ones(len(columns), bool), columns, starts), shape)
     matrix.check_format()
-    return edges.from_matrix(place, matrix)
+    found = edges.from_matrix(place, matrix)
+    if "name" in saved:
+        return Changing(found.starts, found.columns, found.inputs, saved["name"])
+    return found
 
 
 def _name(value: Any) -> str:
@@ -146,8 +152,15 @@ def restore(
 
 
 def _build(description: dict[str, Any], place: str, trained: bool) -> Model:
-    inputs = [Input(x["shape"], x["name"], sparse="sparse" in x) for x in description["inputs"]]
-    replay, known = Replay(inputs), dict[str, Any]()
+    known, inputs = dict[str, Any](), []
+    for x in description["inputs"]:
+        on = (
+            On(_restore_arrays(place, known, x["graph"]), x["connections"])
+            if "graph" in x
+            else None
+        )
+        inputs.append(Input(x["shape"], x["name"], sparse="sparse" in x, _on=on))
+    replay = Replay(inputs)
     for entry in description["layers"]:
         check_name(f"{place}: layer type", entry["type"], _LAYERS)
         arguments = dict(entry["arguments"])
@@ -221,6 +234,7 @@ def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
 def _facts(description: dict[str, Any]) -> list[str]:
     facts = [
         f"{'sparse ' * ('sparse' in x)}input {x['name']!r} of shape {tuple(x['shape'])}"
+        + (f" on {_brief(x['graph'])}" if "graph" in x else "")
         for x in description["inputs"]
     ]
     for layer in description["layers"]:

@@ -166,8 +166,8 @@ def _number(what: str, column: list[Any], given: list[Any] | None) -> tuple[np.n
 
 def from_matrix(place: str, matrix: Any) -> Edges:
     """The nonzeros of a matrix of output sites by input sites."""
-    if isinstance(matrix, Edges):
-        return matrix
+    if isinstance(matrix, Edges | Weighted):
+        return matrix if isinstance(matrix, Edges) else matrix.edges
     from scipy import sparse
 
     given = matrix
@@ -197,7 +197,7 @@ def from_matrix(place: str, matrix: Any) -> Edges:
 def with_values(place: str, matrix: Any) -> Weighted:
     """The same with their values, of which duplicates add up."""
     if isinstance(matrix, Weighted):
-        return matrix
+        return Weighted(matrix.edges, matrix.values)
     from scipy import sparse
 
     edges = from_matrix(place, matrix)

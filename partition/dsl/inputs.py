@@ -1,10 +1,12 @@
 """Checks that arrays fit a model, as its inputs or its weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from partition.dsl.listed import read_graphs, read_rows
 from partition.errors import UsageError, check_name
 from partition.ir.dataflow import Dataflow
 from partition.ir.nodes import Node
@@ -17,7 +19,7 @@ def name_inputs(flow: Dataflow, x: Any) -> dict[str, Any]:
 
     Other keys are ignored, so that a loss can pass on its whole batch.
     """
-    names = [node.name for node in flow.inputs]
+    names = [*flow.graphs, *(node.name for node in flow.inputs)]
     if not isinstance(x, Mapping) or is_sparse(x):
         if len(names) > 1:
             raise UsageError(f"the model has the inputs {names}; give a dict with those keys")
@@ -26,13 +28,31 @@ def name_inputs(flow: Dataflow, x: Any) -> dict[str, Any]:
         raise UsageError(
             f"input {missing[0]!r} is missing from {list(x)}; give a dict with the keys {names}"
         )
-    arrays = {
-        node.name: _checked(node, x[node.name], f"input {node.name!r}") for node in flow.inputs
-    }
-    lengths = {name: array.shape[0] for name, array in arrays.items()}
+    # In a training step, the graphs and the values on them are packed already.
+    packed = {name: x[name] for name in flow.graphs if hasattr(x[name], "on_device")}
+    arrays = packed or {k: read_graphs(y, x[k], f"input {k!r}") for k, y in flow.graphs.items()}
+    for node in flow.inputs:
+        place, given = f"input {node.name!r}", x[node.name]
+        if node.on and packed:
+            given = conform(node, given, place)
+            if len(given) != (rows := packed[node.on.graph.name].rows(node.on.connections)):
+                raise UsageError(
+                    f"{place} has shape {given.shape}, but a value on {node.on} has {rows} rows in "
+                    "this batch; keep the rows of the batch's own array"
+                )
+        elif node.on:
+            given = read_rows(node.on, arrays[node.on.graph.name], given, place)
+            given = replace(given, values=conform(node, given.values, place))
+        arrays = arrays | {node.name: given if node.on else _checked(node, given, place)}
+    on_graphs = {node.name for node in flow.inputs if node.on}
+    lengths = {name: length(array) for name, array in arrays.items() if name not in on_graphs}
     if len(set(lengths.values())) > 1:
         raise UsageError(f"the inputs have the lengths {lengths}; give equally many examples")
     return arrays
+
+
+def length(array: Any) -> int:
+    return array.shape[0] if is_sparse(array) else len(array)
 
 
 def for_device(x: np.ndarray) -> np.ndarray:
@@ -42,8 +62,22 @@ def for_device(x: np.ndarray) -> np.ndarray:
 
 def conform(node: Node, array: Any, place: str) -> Any:
     """`array` as `(batch, *node.shape)`. A missing last axis of size 1 is added."""
+    if node.on:
+        return _conform_rows(node, array, place)
     array = _checked(node, array, place)
     return array if array.shape[1:] == node.shape else array[..., None]
+
+
+def _conform_rows(node: Node, array: Any, place: str) -> Any:
+    """The rows of several examples, as `(rows, features)`."""
+    if not np.can_cast(array.dtype, np.longdouble):
+        raise UsageError(f"{place} has the type {array.dtype}; give real numbers")
+    if len(array) and (node.features,) not in (array.shape[1:], (*array.shape[1:], 1)):
+        raise UsageError(
+            f"{place} has rows of shape {array.shape[1:]}, but the model takes {node.features} "
+            "features; give each example as (rows, features)"
+        )
+    return array.reshape(len(array), node.features)
 
 
 def _checked(node: Node, array: Any, place: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from partition.dsl.building import Replay, build, in_order
 from partition.dsl.calls import Call, Input, Layer, Symbol, value_of
+from partition.dsl.graph_input import GraphInput
 from partition.dsl.site_names import SiteNames, checked_site_names
 from partition.errors import UsageError, check_name
 from partition.ir.dataflow import Dataflow
@@ -24,9 +25,12 @@ class Model:
     """
 
     def __init__(
-        self, inputs: Input | Sequence[Input], outputs: Symbol | Mapping[str, Symbol]
+        self, inputs: Input | Sequence[Input | GraphInput], outputs: Symbol | Mapping[str, Symbol]
     ) -> None:
-        starts = list(inputs) if isinstance(inputs, Sequence) else [inputs]
+        given = list(inputs) if isinstance(inputs, Sequence) else [inputs]
+        starts = [x for x in given if not isinstance(x, GraphInput)]
+        if given and not starts:
+            raise UsageError("Model: inputs has only a graph; add a value on it, from graph.sites")
         ends = [*map(value_of, outputs.values() if isinstance(outputs, Mapping) else [outputs])]
         if not starts or not all(isinstance(x, Input) for x in starts):
             raise UsageError(f"Model: inputs is {inputs!r}; give a pt.Input, or a list of them")
@@ -44,6 +48,7 @@ class Model:
             list(nodes.values()),
             dict(zip(outputs, names, strict=True)) if isinstance(outputs, Mapping) else names[0],
         )
+        _check_graphs(self.dataflow, [x for x in given if isinstance(x, GraphInput)])
         self._named = {x.layer.name for x in nodes if isinstance(x, Call)}  # not by default
         self._values = {nodes[x].name: x for x in nodes if isinstance(x, Call) and not x.inputs}
         self._site_names: SiteNames = {}
@@ -137,6 +142,22 @@ class Model:
         return f"<Model of {self.num_parameters:,} parameters: {nodes}>"
 
 
+def _check_graphs(flow: Dataflow, given: list[GraphInput]) -> None:
+    for x in given:
+        if x.name not in flow.graphs:
+            raise UsageError(f"Model: no output reads {x}; use it, or remove it")
+    for graph in (x.on.graph for x in flow.nodes.values() if x.on):
+        if graph != flow.graphs[graph.name] or graph.name in flow.nodes:
+            raise UsageError(
+                f"Model: the name {graph.name!r} is used twice; give each GraphInput its own name"
+            )
+    if flow.graphs and flow.lookups:
+        raise UsageError(
+            "Model: it has a GraphInput and a sparse input, which cannot be combined; make the "
+            "sparse input a dense one"
+        )
+
+
 def _inside(name: str, scan: str) -> str:
     return (
         f"{name!r} is computed anew at each step of {scan!r}; use one of that Scan's own outputs, "
@@ -210,7 +231,7 @@ def _replayed(
             "outputs that you want"
         )
     inputs = [
-        Input(node.shape, node.name, sparse=node.sparse and not dense)
+        Input(node.shape, node.name, sparse=node.sparse and not dense, _on=node.on)
         for node in model.dataflow.inputs
     ]
     replay = Replay(inputs)

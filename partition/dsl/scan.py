@@ -102,6 +102,11 @@ class Scan:
                 f"{self._place}: the cell's input {missing[0]!r} has no value; give "
                 f"{missing[0]}=, or make it state by giving one of the cell's outputs that name"
             )
+        if zero := [x.name for x in flow.inputs if x.on and x.name not in given]:
+            raise UsageError(
+                f"{self._place}: the state {zero[0]!r} lies on a GraphInput, and so needs a start; "
+                f"give {zero[0]}=, such as a Linear layer of an input"
+            )
         return {key: as_value(self._place, x) for key, x in given.items()}
 
     def _entered(

@@ -15,6 +15,7 @@ import numpy as np
 Padding = str | tuple[int, int]
 
 MOST_SITES = 100_000_000
+SPARE = 1.2  # the room for the rows of a batch of graphs, over what it needs
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,11 @@ class Window:
         return number
 
 
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """That many consecutive numbers from each start, end to end."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
 class Edges:
     """Any graph: output site s reads `columns[starts[s] : starts[s + 1]]`, which ascend."""
 
@@ -148,15 +154,10 @@ class Edges:
 
     def taps(self, sites: np.ndarray) -> np.ndarray:
         """[connections]: the inputs of the first site, then those of the second, and so on."""
-        degrees = self.degrees[sites]
-        shifts = self.starts[sites] - (np.cumsum(degrees) - degrees)
-        return self.columns[np.repeat(shifts, degrees) + np.arange(degrees.sum())]
+        return self.columns[ranges(self.starts[sites], self.degrees[sites])]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Edges) and (self.digest, self.inputs) == (
-            other.digest,
-            other.inputs,
-        )
+        return isinstance(other, Edges) and repr(self) == repr(other)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -164,6 +165,41 @@ class Edges:
     def __repr__(self) -> str:
         shape = f"{self.grid[0]}×{self.inputs}"
         return f"<{shape} matrix of {len(self.columns)} connections, {self.digest}>"
+
+
+class Changing(Edges):
+    """Stands for each example's own graph. Its own connections are a typical one's, for plans."""
+
+    def __init__(self, starts: np.ndarray, columns: np.ndarray, inputs: int, name: str) -> None:
+        super().__init__(starts, columns, inputs)
+        self.name = name
+
+    def is_cut(self, batch: int, devices: int) -> bool:
+        """Whether a batch of such graphs has a halo."""
+        return devices > 1 and self.inputs > 2 * reach_of_cut(batch * self.inputs, devices)
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name!r}, typically a {super().__repr__()[1:]}"
+
+
+def reach_of_cut(sites: int, devices: int) -> int:
+    """A device takes this many sites more or fewer than its share, to keep an example whole."""
+    return max(32, sites // devices // 20)
+
+
+class On(NamedTuple):
+    """Where a value lies that has other rows in each example."""
+
+    graph: Changing
+    connections: bool
+
+    @property
+    def rows(self) -> int:
+        """Of the typical graph."""
+        return len(self.graph.columns) if self.connections else self.graph.inputs
+
+    def __str__(self) -> str:
+        return f"the {'connections' if self.connections else 'sites'} of {self.graph.name!r}"
 
 
 @dataclass(frozen=True)

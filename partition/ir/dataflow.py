@@ -19,7 +19,7 @@ class LayerNode(Node):
         self.layer, self.kind = layer, kind  # the user's description, and its word in a plan
         self.inputs, self.primitives = tuple(inputs), tuple(primitives)
         self.result = y = primitives[-1]
-        super().__init__(y.name, y.shape, index=y.index, batched=y.batched, loop=y.loop)
+        super().__init__(y.name, y.shape, index=y.index, batched=y.batched, loop=y.loop, on=y.on)
         # The lead is the one that brings an input from other sites. The planner decides for it.
         leads = (x for x in primitives if not x.source.inside and _reads_others(x))
         self.lead = next(leads, y)
@@ -62,12 +62,13 @@ class Dataflow:
         self.edges = {x.name: x.edges for x in layers if x.edges}
         self.bounds = {x.name: w.bounds for x in layers for w in x.params.values() if w.bounds}
         self.lookups = {x.scope: x.source.name for x in self.primitives if x.source.sparse}
+        self.graphs = {x.on.graph.name: x.on.graph for x in nodes if x.on}  # of each example
         self.learned = _learned(self.primitives)
         self.code = next((x.code for x in self.primitives if x.code), None)
         self.outputs = outputs
         self.output_names = [outputs] if isinstance(outputs, str) else sorted({*outputs.values()})
         self.key = (
-            [(x.name, x.shape, x.sparse) for x in self.inputs],
+            [(x.name, x.shape, x.sparse, x.on) for x in self.inputs],
             [(x.layer, x.inputs) for x in layers],
             outputs if isinstance(outputs, str) else [*outputs.items()],
         )

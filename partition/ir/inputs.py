@@ -25,7 +25,10 @@ def input_layouts(
             groups |= dict.fromkeys(joined, joined)
     layouts: dict[str, Layout] = {}
     for node in flow.inputs:
-        if node.name not in layouts:
+        if node.on:  # the host gives each row to its owner
+            reading = (zip(x.node.operands, x.readers, strict=True) for x in placements.values())
+            layouts[node.name] = Layout(next(y for own in reading for x, y in own if x is node))
+        elif node.name not in layouts:
             group = groups[node.name]
             layout = _layout(flow, placements, group, devices) if devices > 1 else WHOLE
             layouts |= dict.fromkeys(group, layout)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partition.ir.connectivity import SPARE
 from partition.ir.nodes import Node
 from partition.ir.parts import Parts
 
@@ -66,4 +67,5 @@ class Value:
         return self.layout.examples(batch) if self.node.batched else 1
 
     def size(self, batch: int) -> int:
-        return self.rows * self.node.features * self.examples(batch)
+        rows = self.rows * self.examples(batch)
+        return (int(SPARE * rows) if self.node.on else rows) * self.node.features

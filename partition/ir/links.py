@@ -76,6 +76,8 @@ class Link:
             return Route.GATHER
         if isinstance(self.connectivity, SameSite) and self.readers.same_as(self.source_parts):
             return Route.STAY
+        if self.source.on:
+            return Route.HALO
         if self.devices <= _FEW_PEERS or self.backwards or self.messages.peers <= _FEW_PEERS:
             return Route.HALO
         peers, halo = self.messages.peers, self.messages.sizes.sum() / self.devices

@@ -65,7 +65,7 @@ class Lowering:
             return self.move(Take, x, buffer, key, link)
         if route is Route.GATHER and layout.parts and link.devices > 1:
             return self.move(AllGather, x, buffer, key, layout.parts, False)
-        if not link.rounds:
+        if not (link.rounds or (x.node.on and route is Route.HALO and link.devices > 1)):
             return None
         halo = replace(buffer, rows=buffer.rows - x.rows)
         buffer = replace(buffer, pieces=(x, halo)) if link.apart else buffer
@@ -119,6 +119,8 @@ class Lowering:
 
     def _output(self, y: Value, moved: Callable[[Move], Value]) -> Output:
         node, layout = Node(y.node.name, y.node.shape), y.layout
+        if y.node.on:  # labels lie in the same rows
+            return Output(y, replace(y), None, None)
         slabs, divided = self._slabs(node.grid), layout.parts and self._devices > 1
         logits = node.is_vector and node.sites <= _MOST_LOGITS
         if layout.by_batch or (divided and not logits and slabs.length > 1):

@@ -106,7 +106,8 @@ class Exchange(Move):
     link: Link
 
     def _once(self, batch: int) -> list[Transfer]:
-        site, rounds = self._site(batch) * self._width, self.link.rounds
+        site = self._site(batch) * self._width
+        rounds = self.link.rounds if site else ()
         back = [round.reversed() for round in rounds if self.returns]
         return [
             Transfer(int(r.sizes.sum()) * site, r.size * len(r.sizes) * site, r.size * site, r)
@@ -115,6 +116,11 @@ class Exchange(Move):
 
     def received(self, batch: int) -> int:
         return self.halo * self._site(batch)
+
+    def _site(self, batch: int) -> int:
+        """A batch of different graphs is one graph, with about the halo of one of them."""
+        on = self.source.node.on
+        return super()._site(on.graph.is_cut(batch, self.devices) if on else batch)
 
     @property
     def halo(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from partition.ir.arrays import Data
-from partition.ir.connectivity import IndexSet
+from partition.ir.connectivity import IndexSet, On
 
 Shape = tuple[int, ...]
 
@@ -49,6 +49,9 @@ class Node:
     batched: bool = True  # False for a value that is the same for all examples
     loop: Repetition | None = None  # at each of whose steps it is computed
     sparse: bool = False
+    on: On | None = (
+        None  # if each example has a graph of its own. The shape is then a typical one's
+    )
     inside: str | None = None  # the layer within which it is an intermediate value
     flattened: Shape | None = None  # the grid whose sites a layer on a graph has put in a line
 

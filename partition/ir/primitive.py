@@ -40,6 +40,7 @@ class Primitive(Node):
     adds = False  # whether it is a plain sum, so that all its operands get one gradient
     random = False  # whether it draws random numbers in training mode
     mixes = False  # whether each of its features is made of all the features that it reads
+    packs = False  # whether it can run on the rows of a batch of different graphs
     writes: Window | None = None  # the sites that each site of its operand adds to
     along: Edges | None = None  # the graph whose targets are its units of work
     data: RowData | None = None  # for each connection of that graph, or else for each site

@@ -99,7 +99,7 @@ def decode(
     if split is Split.CONNECTIONS:
         work = parts(entry["work"], math.prod(node.connectivity.connections), 1)
     elif split is Split.FEATURES or "work" in entry:
-        check(split is Split.FEATURES or summed)
+        check(split is Split.FEATURES or summed or node.lead.source.on)
         divided = node if split is Split.FEATURES else flow.sources(node)[0]
         work = parts(entry["work"], divided.sites, divided.features)
         check(len(work.owners) // divided.sites <= most_groups(node.connectivity, divided.features))

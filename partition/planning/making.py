@@ -44,6 +44,11 @@ def plan(
     nodes = {node.name: node for node in model.dataflow.layers}
     for name, given in (owners or {}).items():
         check_name("owners", name, nodes)
+        if nodes[name].on:
+            raise UsageError(
+                f"owners: {name!r} lies on {nodes[name].on}, which is cut for each batch; leave "
+                "it out"
+            )
         parts = pinned_parts(nodes[name], given, settings.devices)
         if not pinned.setdefault(nodes[name].follows or name, parts).same_as(parts):
             raise UsageError(

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 
 from partition.dsl.models import Model
-from partition.ir.connectivity import Flat
+from partition.ir.connectivity import Changing, Flat
 from partition.ir.dataflow import LayerNode
-from partition.ir.parts import Parts, cut_line
-from partition.ir.placement import Choice, possible_splits
+from partition.ir.parts import Parts, cut_line, cut_work
+from partition.ir.placement import Choice, Split, possible_splits
 from partition.planning.cut.hosts import number_devices
 from partition.planning.cut.owners import Owners
 from partition.planning.cut.spaces import at_home
@@ -27,6 +27,8 @@ def partition(
 ) -> Plan:
     """`earlier` has the owners of another plan, so that its graphs need not be cut again."""
     flow, devices, pinned = model.dataflow, settings.devices, pinned or {}
+    typical = {graph: _typical_parts(graph, devices) for graph in flow.graphs.values()}
+    pinned = {**pinned, **{x.name: typical[x.on.graph] for x in flow.layers if x.on}}
     owners = Owners(flow, devices, pinned, earlier or {})
     splitter, layers = Splitter(flow, settings), {node.name: node for node in flow.layers}
 
@@ -52,6 +54,9 @@ def partition(
         return owners.of(node)
 
     def options(node: LayerNode, above: Sequence[Parts | None], by_batch: bool) -> list[Choice]:
+        if (on := node.lead.source.on) and not node.on:  # each device sums up its own rows
+            rows = typical[on.graph].rows(node.lead.source.index)
+            return [Choice(Split.INPUTS, Parts(cut_line(node.sites, devices), devices), rows)]
         if node.name in pinned:
             return [Choice(possible_splits(flow, node, not any(above))[0], pinned[node.name])]
         return splitter.options(node, above, own_parts(node.name, *above), by_batch)
@@ -75,6 +80,15 @@ def partition(
         return choice._replace(parts=renumbered(choice.parts), work=work)
 
     return Plan(model, settings, on_hosts)
+
+
+def _typical_parts(graph: Changing, devices: int) -> Parts:
+    """As a batch of that one graph is cut."""
+    from partition.planning.cut.batches import line_of  # imports SciPy and Mt-KaHyPar
+
+    order, owners = line_of(graph.degrees, graph.columns, devices).order, np.empty(graph.inputs)
+    owners[order] = cut_work(graph.degrees[order] + round(graph.size) + 1, devices)
+    return Parts(owners, devices)
 
 
 def owners_in(plan: Plan) -> dict[str, Parts]:

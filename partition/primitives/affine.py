@@ -38,6 +38,8 @@ class Affine(Primitive):
 class RowProduct(Affine):
     """Each row times one "kernel" `(in, out)`."""
 
+    packs = True
+
     def __init__(self, x: Node, params: Mapping[str, Param], activation: Any) -> None:
         super().__init__((*x.grid, params["kernel"].shape[-1]), x, SameSite(), params, activation)
 
@@ -47,7 +49,7 @@ class RowProduct(Affine):
     def run(self, c: Context, *operands: Array) -> Array:
         (x,), kernel, rectifies = operands, c.weights["kernel"], self.rectifies(c.place)
         bias = c.weights.get("bias", jnp.zeros(self.features, kernel.dtype))
-        fused = rectifies and not c.place.parts.padded  # which must be cleared afterwards
+        fused = rectifies and not c.padded  # which must be cleared afterwards
         y = kernels.linear_product(c.backend, x, kernel, bias, fused)
         y = c.activate(None if rectifies else self.activation, y)
         return kernels.rectified(c.backend, y) if rectifies and not fused else y

@@ -17,6 +17,7 @@ class GatherEnds(Primitive):
 
     keeps = "nothing"
     along: Edges
+    packs = True
 
     def __init__(self, graph: Edges, x: Node, sources: bool) -> None:
         super().__init__((len(graph.columns), x.features), [x], [graph if sources else SameSite()])

@@ -24,7 +24,7 @@ class EnterLoop(Primitive):
     def __init__(self, loop: Repetition, crosses: Any, shape: Shape, *operands: Node) -> None:
         super().__init__(shape, operands, [SameSite()] * len(operands))
         self.border = self.loop = loop
-        self.crosses = crosses
+        self.crosses, self.packs = crosses, crosses != "sequence"
         self.batched |= crosses == "state"
 
     def divide(self, choice: Choice, homes: Parts, above: Parts | None) -> Work:
@@ -59,6 +59,7 @@ class LeaveLoop(Primitive):
         super().__init__(shape, [x], [SameSite()])
         self.border, self.loop, self.batched, self.follows = loop, None, True, state
         self.crosses = "all" if stacked else "last"
+        self.packs = not stacked
         self.index = IndexSet(steps=loop.steps if stacked else 1)
 
     def divide(self, choice: Choice, homes: Parts, above: Parts | None) -> Work:

@@ -38,6 +38,7 @@ class ReduceConnections(Primitive):
     none. Equal maxima share the gradient."""
 
     along: Edges
+    packs = True
 
     def __init__(self, graph: Edges, e: Node, how: str) -> None:
         super().__init__((*graph.grid, e.features), [e], [Incoming(graph)])
@@ -62,6 +63,7 @@ class Softmax(Primitive):
 
     keeps = "result alone"
     along: Edges
+    packs = True
 
     def __init__(self, graph: Edges, e: Node) -> None:
         super().__init__(e.shape, [e], [Incoming(graph)])

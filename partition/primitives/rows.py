@@ -20,6 +20,8 @@ class Rows(Primitive):
     is shielded from the padding, which takes a little longer.
     """
 
+    packs = True
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -51,7 +53,7 @@ class Rows(Primitive):
         return self.batched and position not in self.vectors
 
     def run(self, c: Context, *operands: Array) -> Array:
-        rows, examples = c.compute.result.rows, c.batch.share
+        rows, _, examples = c.shape
         bits = {"bits": c.random_bits()} if self.random else {}
         if c.place.split is Split.NONE:  # batch-first, so each example's rows count as more rows
             arrays = [
@@ -62,7 +64,10 @@ class Rows(Primitive):
             shape = (rows, self.features) if c.compute.result.layout.cover else self.shape
             return self.apply(c, *arrays, **bits).reshape(examples, *shape)
         arrays = [
-            c.whole(i, x).swapaxes(0, 1) if i in self.vectors else x for i, x in enumerate(operands)
+            c.for_rows(c.whole(i, x).swapaxes(0, 1), self.operands[i].batched)
+            if i in self.vectors
+            else x
+            for i, x in enumerate(operands)
         ]
         weights = {name: x.reshape(-1, self.features, 1) for name, x in c.weights.items()}
         if not self.finite:  # so that no gradient comes from the padding
@@ -132,6 +137,8 @@ class Activate(Rows):
 class RowNorm(Primitive):
     """Each row less its mean and over its deviation, times "scale" plus "bias". It has a kernel."""
 
+    packs = True
+
     def __init__(self, x: Node, epsilon: float, params: Mapping[str, Param]) -> None:
         super().__init__(x.shape, [x], [SameSite()], params)
         self.epsilon = epsilon
@@ -139,7 +146,7 @@ class RowNorm(Primitive):
     def run(self, c: Context, *operands: Array) -> Array:
         (x,), scale, bias = operands, c.weights["scale"], c.weights["bias"]
         sites, features, batch = x.shape
-        if c.place.parts.padded:  # a row of zeros has no variance to divide by
+        if c.padded:  # a row of zeros has no variance to divide by
             x = jnp.where(c.real, x, lax.iota(x.dtype, features)[None, :, None])
         per_site = self.params["scale"].per == "site"
         weights = (jnp.ones(features), jnp.zeros(features)) if per_site else (scale, bias)

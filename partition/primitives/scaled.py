@@ -32,6 +32,7 @@ class Propagation(Primitive):
 
     halo_apart = True
     along: Edges
+    packs = True
 
     def __init__(self, graph: Edges, x: Node, w: Node | Data) -> None:
         operands = [x, w] if isinstance(w, Node) else [x]

@@ -13,6 +13,8 @@ from partition.primitives.deferred import Array, Context, OnnxContext, kernels
 class Stored(Primitive):
     """A constant, which is `data`. Or the weight "value", or its rows that `data` numbers."""
 
+    packs = True
+
     def __init__(self, shape: Shape, data: Data | None, value: Param | None = None) -> None:
         super().__init__(shape, [], [], {"value": value} if value else {})
         self.data = data

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class Total(Primitive):
     ) -> None:
         super().__init__(x.shape if per_site else (groups or x.features,), [x], [SameSite()])
         self.how, self.average, self.per_site = how, running, per_site
+        self.packs = not per_site
         self.keeps = "inputs" if how == "max" else "nothing"
         if running:
             shape, per = x.shape[len(x.grid) :], "site" if per_site else "layer"
@@ -88,19 +89,20 @@ class Total(Primitive):
     def multiply_adds(self) -> float:
         return self.source.sites * self.source.features
 
-    @property
-    def _count(self) -> int:
-        """Of one example's values, in each result."""
-        return math.prod(self.source.shape) // math.prod(self.shape)
+    def _count(self, c: Context) -> Any:
+        """Of each example's values, in each result."""
+        if self.source.on:
+            return c.tables["counts"][None, None] * float(self.source.features // self.sites)
+        return float(math.prod(self.source.shape) // math.prod(self.shape))
 
     def run(self, c: Context, *operands: Array) -> Array:
-        (x,), average = operands, self.average
+        (x,), average, count = operands, self.average, self._count(c)
         if average and not c.measuring:
             y = c.weights[average.name].reshape(-1, self.features, 1)
         elif average:
-            count = c.batch.total * self._count
-            y = c.move(c.batch.sum(c.clear_padding(x) if self.per_site else self._sum(c, x)))
-            y = y / float(count)
+            count = c.batch.sum(count).sum() if self.source.on else c.batch.total * count
+            y = c.move(c.batch.sum(c.clear_padding(x) if self.per_site else self._own(c, x)))
+            y = y / jnp.maximum(count, 1)
             # A single value, as in an epoch's last batch, says nothing of the variance.
             before, rate = c.weights[average.name], (1 - average.momentum) * (count > 1)
             now = lax.stop_gradient(y).reshape(before.shape)
@@ -109,29 +111,32 @@ class Total(Primitive):
         elif self.how == "max":
             y = self._largest(c, x)
         else:
-            y = c.move(self._sum(c, x)) / float(self._count if self.how == "mean" else 1)
+            y = c.move(self._own(c, x)) / (jnp.maximum(count, 1) if self.how == "mean" else 1)
         return y if c.place.result_parts else y[:, 0].T
 
-    def _own(self, c: Context, x: Array, fill: float) -> Array:
-        """[row, result, feature of its group, example]"""
-        if c.place.work.padded:
+    def _own(self, c: Context, x: Array, largest: bool = False) -> Array:
+        """[result, 1, example]: of this device's rows."""
+        fill = -np.inf if largest else 0
+        if self.source.on:
+            examples = c.tables["examples"]
+            x = (kernels.largest if largest else kernels.aggregate)(c.backend, examples, x)
+            x = jnp.where(jnp.diff(examples.starts)[:, None, None] > 0, x, fill).T
+        elif c.place.work.padded:
             x = jnp.where(c.tables["work"][:, None, None] >= 0, x, fill)
-        return x.reshape(len(x), self.sites, x.shape[1] // self.sites, x.shape[2])
-
-    def _sum(self, c: Context, x: Array) -> Array:
-        return self._own(c, x, 0).sum(0).sum(1, keepdims=True)
+        x = x.reshape(len(x), self.sites, x.shape[1] // self.sites, x.shape[2])
+        return x.max(0).max(1, keepdims=True) if largest else x.sum(0).sum(1, keepdims=True)
 
     def _largest(self, c: Context, x: Array) -> Array:
-        copy = self._own(c, kernels.for_comparing(c.backend, x), -np.inf)
-        top = c.move(copy.max((0, 2), keepdims=True))
+        copy = kernels.for_comparing(c.backend, x)
+        top = c.move(self._own(c, copy, largest=True))
+        each = c.for_rows(top.repeat(x.shape[1] // self.sites, 0).swapaxes(0, 1))
         # The winners' distance from the top is 0 and carries the gradient. It also carries a NaN,
         # which a maximum over devices may drop.
-        wins = (copy == top) | jnp.isnan(copy)
-        gaps = jnp.where(wins & ~jnp.isinf(copy), x.reshape(copy.shape) - top, 0)
-        both = c.move(
-            jnp.stack([self._sum(c, y.astype(x.dtype).reshape(x.shape)) for y in (gaps, wins)])
-        )
-        return top[0] + both[0] / lax.stop_gradient(both[1])
+        wins = (copy == each) | jnp.isnan(copy)
+        gaps = jnp.where(wins & ~jnp.isinf(copy), x - each, 0)
+        both = c.move(jnp.stack([self._own(c, y.astype(x.dtype)) for y in (gaps, wins)]))
+        winners = lax.stop_gradient(both[1])  # of which an example without rows has none
+        return jnp.where(winners > 0, top, 0) + both[0] / jnp.maximum(winners, 1)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         if self.average:

@@ -30,6 +30,11 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
     convert: Any = {".jax": _to_jax, ".onnx": _to_onnx}.get(path.suffix.lower())
     if not convert:
         raise UsageError(f"export: {path} has no known format; end its name in .onnx or .jax")
+    if model.dataflow.graphs:
+        raise UsageError(
+            "export: a model with a GraphInput has no fixed shapes; build it with one matrix in "
+            "its place, give that these weights with set_weights, and export it"
+        )
     if convert is _to_onnx and model.dataflow.code:
         raise UsageError("export: a model from pt.trace has no ONNX form; end the name in .jax")
     if convert is _to_onnx and not find_spec("onnx"):

@@ -18,15 +18,19 @@ from partition.dsl.inputs import (
     conform,
     for_device,
     is_sparse,
+    length,
     name_inputs,
 )
+from partition.dsl.listed import Graphs, flattened
 from partition.errors import UsageError, check_name, whole_number
 from partition.formats import PathLike, local_path
+from partition.ir.connectivity import On
 from partition.ir.layouts import WHOLE, Value
 from partition.kernels.choice import choose_kernel
 from partition.planning.plans import Plan
 from partition.runtime.execution.boundary import Fed
 from partition.runtime.execution.compacted import Compacted, compact
+from partition.runtime.execution.packing import Placed
 from partition.runtime.execution.program import Mode, Program, Summing
 from partition.runtime.exporting import exporter
 from partition.runtime.mesh.devices import (
@@ -161,13 +165,15 @@ class Network(nnx.Module):
         return inputs
 
     def _is_traced(self, inputs: dict[str, Any]) -> bool:
-        leaves = jax.tree.leaves((_values(self.layers), _values(self.tables), inputs))
+        leaves = jax.tree.leaves((_values(self.layers), _values(self.tables), flattened(inputs)))
         return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
     def _input(self, value: Value, x: Any, traced: bool) -> Any:
         name, layout = value.node.name, value.layout
         if (fed := self._feeds.instead_of(name, x)) is not None:
             return fed
+        if value.node.on:
+            return self._put(x)
         if value.node.sparse:
             return x if isinstance(x, Compacted) else compact(x, self.program.mesh)
         x = conform(value.node, self._put(x), name)
@@ -177,10 +183,14 @@ class Network(nnx.Module):
             value, x.__getitem__, len(x), x.dtype, jax.make_array_from_callback
         )
 
-    def _run(self, inputs: dict[str, Any], key: Any, mode: Mode) -> dict[str, jax.Array]:
+    def _run(self, inputs: dict[str, Any], key: Any, mode: Mode) -> dict[str, Any]:
         weights, tables, program = _values(self.layers), _values(self.tables), self.program
-        traced = self._is_traced(inputs)
-        inputs = {k: self._input(x, inputs[k], traced) for k, x in program.plan.step.inputs.items()}
+        traced, flow, placed = self._is_traced(inputs), program.plan.dataflow, dict[On, Placed]()
+        if any(isinstance(x, Graphs) for x in inputs.values()):
+            packed, placed = program.packer(inputs)
+            inputs = inputs | packed
+        ends = program.plan.step.inputs.items()
+        inputs = inputs | {k: self._input(x, inputs[k], traced) for k, x in ends}
         key = None if key is None else self._put(key)
         outputs, statistics = program.compiled.run(weights, tables, inputs, key, mode)
         if shares_threads(self.program.mesh):
@@ -188,23 +198,33 @@ class Network(nnx.Module):
         for layer, values in statistics.items():
             for name, value in values.items():
                 self.layers[layer][name].set_value(value)
+        for name, y in outputs.items() if placed else ():
+            if on := flow.nodes[name].on:
+                y = program.boundary.lay_out(y, along(program.mesh, None)) if traced else to_host(y)
+                outputs[name] = placed[on].unpack(y, on)
         return outputs
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs in inference mode, as NumPy, in batches (by default of the plan's size)."""
         flow = self.program.plan.dataflow
         inputs = self._named(x)
-        total = next(iter(inputs.values())).shape[0]
+        total = length(next(iter(inputs.values())))
         size = self.plan.batch_size if batch_size is None else batch_size
         size = max(1, min(whole_number("batch_size", size), total))
         ends = self.program.plan.step.outputs
-        outputs = {name: np.empty((total, *flow.nodes[name].shape), np.float32) for name in ends}
+        outputs: dict[str, Any] = {
+            x.name: [None] * total if x.on else np.empty((total, *x.shape), np.float32)
+            for x in map(flow.nodes.__getitem__, ends)
+        }
         for start in range(0, total, size):
             # The last batch overlaps the one before, so that one compiled size serves.
             rows = slice(min(start, total - size), start + size)
             given = {name: array[rows] for name, array in inputs.items()}
             for name, result in self._run(given, None, Mode(outputs="padded")).items():
-                y, slabs = to_host(result)[:size], ends[name].slabs
+                y, slabs = (
+                    result if flow.nodes[name].on else to_host(result)[:size],
+                    ends[name].slabs,
+                )
                 outputs[name][rows] = slabs.unpadded(y, 1) if slabs else y
         return flow.map_outputs(outputs.__getitem__)
 

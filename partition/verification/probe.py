@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from partition.data import Batch, Examples, open_data
+from partition.errors import UsageError
 from partition.ir.nodes import Node
 from partition.planning.plans import Plan
 from partition.runtime import Network
@@ -26,6 +27,11 @@ def probe_job(plan: Plan, kernel: str = "auto") -> Job:
 def probe_batch(plan: Plan, size: int, dense: Callable[[tuple[int, ...]], Any]) -> Batch:
     """A sparse input gets random ids, and any other `dense(shape)`."""
     inputs = plan.dataflow.inputs
+    if plan.dataflow.graphs:
+        raise UsageError(
+            "a model with a GraphInput has a program for each size of batch; to measure or verify "
+            "one, build the model with a fixed matrix in its place"
+        )
     arrays = {x.name: _random_ids(x, size) if x.sparse else dense((size, *x.shape)) for x in inputs}
     return Batch(arrays, size, 0)
 

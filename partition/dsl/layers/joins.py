@@ -30,7 +30,9 @@ def _beside(sources: tuple[Node, ...], vector: str = "features") -> tuple[list[N
     on_sites = [x for x in sources if not x.is_vector]
 
     def repeated(x: Node) -> bool:
-        return x.is_vector and (vector == "features" or x.grid != on_sites[0].grid)
+        return x.is_vector and (
+            vector == "features" or bool(on_sites[0].on) or x.grid != on_sites[0].grid
+        )
 
     vectors = [i for i, x in enumerate(sources) if on_sites and repeated(x)]
     return [x for i, x in enumerate(sources) if i not in vectors], vectors

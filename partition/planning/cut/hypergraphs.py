@@ -43,7 +43,7 @@ class Hypergraph:
         """With equal costs, and no anchors."""
         count = nets.shape[0]
         anchors = sparse.csr_array((count, devices), dtype=np.int32)
-        return cls((nets > 0).astype(np.int32), anchors, np.ones(count, np.int64))
+        return cls(sparse.csr_array(nets > 0, dtype=np.int32), anchors, np.ones(count, np.int64))
 
     def touches(self, owners: np.ndarray) -> sparse.csr_array:
         """[net, device]: the number of its pins there."""

@@ -70,7 +70,8 @@ def _take(move: Take, mover: Mover, tables: Tables, x: Array) -> Array:
 
 @_move.register
 def _exchange(move: Exchange, _: Mover, tables: Tables, part: Array) -> Buffer:
-    rounds = move.link.rounds
+    if not (rounds := tables["rounds"].each if "rounds" in tables else move.link.rounds):
+        return part
     part, sent = linear(_and_some, _add_some, part, tables["send"])
     outgoing = zip(lax.split(sent, [round.size for round in rounds]), rounds, strict=True)
     halo = jnp.concatenate([permute(x, r.pairs, move.dtype) for x, r in outgoing])

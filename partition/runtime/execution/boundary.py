@@ -17,6 +17,7 @@ from partition.kernels.operations import transpose
 from partition.runtime.communication.slabs import from_slabs
 from partition.runtime.execution.batches import BatchSlice
 from partition.runtime.execution.compacted import Compacted
+from partition.runtime.execution.packed import Packed
 from partition.runtime.mesh.devices import PART, REPLICA
 
 # An ordinary array of up to this many values is copied to every device, which needs no message if
@@ -92,6 +93,16 @@ class Boundary:
                 self.sharding(1 + slabs.axis, REPLICA),
             )
         return self.lay_out(x, sharding), sharding.spec
+
+    def packed_specs(self, x: Any) -> Any:
+        """Of a batch of graphs, or of a value on it."""
+        rows, examples = (self.sharding(None, *axes).spec for axes in ([REPLICA, PART], [REPLICA]))
+        if not isinstance(x, Packed):
+            return rows
+        return replace(x, tables=rows, values=None if x.values is None else rows, counts=examples)
+
+    def enter_packed(self, x: Any) -> tuple[Any, Any]:
+        return jax.tree.map(self._lay_out_as, x, self.packed_specs(x)), self.packed_specs(x)
 
     def arrive(self, value: Value, given: Any, x: Array, sites: Any, backend: Any) -> Array:
         """On a device: what `enter` made of `given`, in the value's own layout."""

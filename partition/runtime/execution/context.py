@@ -14,6 +14,7 @@ from partition.errors import UsageError
 from partition.ir.operations import Compute, Target
 from partition.ir.tables import Tables
 from partition.kernels.choice import KernelBackend
+from partition.kernels.graphs import gather
 from partition.kernels.protocol import NARROW
 from partition.kernels.ragged import End
 from partition.runtime.communication.moves import KEPT, Mover
@@ -58,6 +59,22 @@ class Context:
         return self.tables["sites"][:, None, None] >= 0
 
     @property
+    def padded(self) -> bool:
+        parts = self.place.result_parts
+        return bool(self.place.node.on or (parts and parts.padded))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the result on this device: its rows, features and examples."""
+        return result_shape(self.compute, self.tables, self.batch.share)
+
+    def for_rows(self, vector: Array, batched: bool = True) -> Array:
+        """`[1, feature, example]`. On a batch of different graphs, each row gets its example's."""
+        if batched and "examples" in self.tables:
+            return gather(self.backend, self.tables["examples"], vector.T)
+        return vector
+
+    @property
     def narrow(self) -> bool:
         return self.weights["kernel"].dtype in NARROW
 
@@ -81,8 +98,7 @@ class Context:
         return checkpoint_name(x, KEPT)
 
     def clear_padding(self, y: Array) -> Array:
-        parts = self.place.result_parts
-        return jnp.where(self.real, y, 0) if parts and parts.padded else y
+        return jnp.where(self.real, y, 0) if self.padded else y
 
     def activate(self, activation: Any, y: Array) -> Array:
         # Padding is cleared on both sides: the function or its derivative may be infinite at zero.
@@ -120,7 +136,15 @@ class Context:
             _scramble(numbers.astype(jnp.uint32) ^ seeds[i]) for i, numbers in enumerate(places)
         )
         by_value = _scramble(by_site[:, None] + by_feature[None])
+        if node.on:
+            return _scramble(by_value + by_example[self.tables["examples"].sites, None])[:, :, None]
         return _scramble(by_value[:, :, None] + by_example[None, None])
+
+
+def result_shape(compute: Compute, tables: Tables, examples: int) -> tuple[int, int, int]:
+    if compute.node.on:
+        return len(tables["sites"]), compute.node.features, 1
+    return compute.result.rows, compute.node.features, examples
 
 
 def _scramble(bits: Array) -> Array:

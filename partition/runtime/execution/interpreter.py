@@ -20,7 +20,7 @@ from partition.kernels.order import after, apart
 from partition.kernels.varying import vary_like
 from partition.runtime.communication.moves import KEPT, Mover
 from partition.runtime.execution.batches import BatchSlice
-from partition.runtime.execution.context import Context
+from partition.runtime.execution.context import Context, result_shape
 from partition.runtime.execution.ordering import read_before_update
 from partition.runtime.weights.layouts import WeightLayout
 from partition.runtime.weights.narrow import SCALE
@@ -123,7 +123,7 @@ class Interpreter:
 
         start = {name: vary(values[op.result]) for name, op in states.items()}
         for name, op in lasts.items():
-            shape = op.result.rows, op.node.features, self.batch.size
+            shape = result_shape(op, self.tables[op.node.name], self.batch.size)
             start[name] = vary(jnp.zeros(shape, self.backend.dtype))
         measured = (t.operation.node for t in loop.body if isinstance(t.operation, Compute))
         running: ByLayer = {}
@@ -186,6 +186,8 @@ class Interpreter:
 
     def _output(self, op: Output, tables: Tables, y: Array) -> Array:
         y, node = y.astype(jnp.float32), op.source.node
+        if node.on:  # so that no gradient comes from a loss on the padding
+            return jnp.where(tables["sites"][:, None] >= 0, y[:, :, 0], 0)
         y = y if node.batched else self._for_each_example(y, op.source)
         if op.source.layout.batch_first:
             return y

@@ -23,6 +23,8 @@ from partition.planning.plans import Plan
 from partition.runtime.communication.buckets import one_for_each_replica, stacked
 from partition.runtime.execution.boundary import Boundary, Fed
 from partition.runtime.execution.interpreter import ByLayer, Interpreter
+from partition.runtime.execution.packed import count_examples
+from partition.runtime.execution.packing import Packer
 from partition.runtime.mesh.devices import PART, REPLICA, along, from_parts, on_every_device
 from partition.runtime.weights.initialise import drawing, initialise, salts
 from partition.runtime.weights.layouts import Divided, WeightLayout, by_layer
@@ -99,6 +101,11 @@ class Program:
     @property
     def boundary(self) -> Boundary:
         return Boundary(self.mesh)
+
+    @cached_property
+    def packer(self) -> Packer:
+        """For calls on a batch of graphs. A feeder has its own."""
+        return Packer(self.plan.dataflow, self.boundary)
 
     @property
     def table_specs(self) -> Any:
@@ -199,7 +206,7 @@ class Program:
         if code := self.plan.dataflow.code:
             return code.run(self, weights, tables, inputs, mode)
         step, boundary, summing = self.plan.step, self.boundary, mode.summing
-        batch = boundary.batch(len(next(iter(inputs.values()))))
+        batch, flow = boundary.batch(count_examples(inputs)), self.plan.dataflow
         measuring = mode.measuring if batch.total else ()
         running = {name: self.plan.dataflow.running[name] for name in measuring}
         if self.stored == "float32":
@@ -207,17 +214,29 @@ class Program:
         else:
             weights, inputs = _for_inference(self.stored, (weights, inputs))
         stacks = self._stacks(weights, summing) if summing and batch.replicas > 1 else {}
-        entered = {name: boundary.enter(step.inputs[name], x) for name, x in inputs.items()}
+        packed = {*flow.graphs, *(x.name for x in flow.nodes.values() if x.on)}
+        entered = {
+            k: boundary.enter_packed(x) if k in packed else boundary.enter(step.inputs[k], x)
+            for k, x in inputs.items()
+        }
         arrays, input_specs = ({k: pair[i] for k, pair in entered.items()} for i in range(2))
         output_specs = {
-            name: boundary.sharding(1 + op.slabs.axis if op.slabs else None, REPLICA).spec
+            name: boundary.packed_specs(None)
+            if name in packed
+            else boundary.sharding(1 + op.slabs.axis if op.slabs else None, REPLICA).spec
             for name, op in step.outputs.items()
         }
 
         def on_device(weights: ByLayer, stacks: ByLayer, tables: Tables, own: Any, key: Any) -> Any:
-            tables = self.by_primitive(tables)
+            tables, own = self.by_primitive(tables), dict(own)
+            graphs = {name: own.pop(name).on_device() for name in flow.graphs}
+            for node in flow.primitives if graphs else ():
+                if on := node.on or node.source.on:
+                    tables[node.name] = graphs[on.graph.name].tables(node, on, tables[node.name])
             own = {
-                k: boundary.arrive(step.inputs[k], inputs[k], x, tables.get(k), self.backend)
+                k: x.astype(jax.numpy.float32)[:, :, None]
+                if k in packed
+                else boundary.arrive(step.inputs[k], inputs[k], x, tables.get(k), self.backend)
                 for k, x in own.items()
             }
             weights = self._varying(weights, stacks, tables, own)
@@ -232,8 +251,8 @@ class Program:
             in_specs=(*weight_specs, self.table_specs, input_specs, PartitionSpec()),
             out_specs=(output_specs, self.specs(running)),
         )(weights, stacks, tables, arrays, key)
-        for name, op in step.outputs.items() if mode.outputs != "padded" else ():
-            whole = mode.outputs == "whole"
+        for name in step.outputs.keys() - packed if mode.outputs != "padded" else ():
+            whole, op = mode.outputs == "whole", step.outputs[name]
             outputs[name] = boundary.leave(op.slabs, outputs[name], batch.total, whole)
         return outputs, statistics
 

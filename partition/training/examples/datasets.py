@@ -14,6 +14,7 @@ from partition.data.labels import Kind
 from partition.data.libsvm import Numbering
 from partition.data.sources import Source
 from partition.dsl import Model
+from partition.dsl.listed import flattened
 from partition.errors import UsageError, check_name
 from partition.training.examples.outputs import GIVEN, Labelled, Summed
 from partition.training.scoring.losses import (
@@ -95,7 +96,9 @@ def open_datasets(
         for output, by_class in weights.items():
             found = counts[output] if own is examples else own.counts(output)
             plain = losses.get(output, GIVEN)
-            losses[output] = weighted(plain, labels[output], by_class, found, len(own))
+            losses[output] = weighted(
+                plain, labels[output], by_class, found, own.rows(labels[output].on)
+            )
         if None in losses:
             return losses[None]
         return Summed(losses, options.loss if callable(options.loss) else None)
@@ -142,7 +145,9 @@ def _heads(model: Model, source: Source, options: DataOptions) -> dict[OutputNam
         raise UsageError(f"ignore_label is {ignored!r}; give one number, such as -1 or NaN")
     own, example = callable(options.loss), dict[str, np.ndarray]()
     if own and (options.metrics or options.class_weight is not None or ignored is not None):
-        example = Examples(source, model.dataflow, "the training data", None)[np.arange(1)]
+        example = flattened(
+            Examples(source, model.dataflow, "the training data", None)[np.arange(1)]
+        )
     losses = {} if own and None not in outputs else _by_output("loss", options.loss, outputs)
     # What is not given by output is for all that have labels.
     usual = [*losses] or [output for output in outputs if output in example] or outputs
@@ -195,7 +200,7 @@ def _labels(
         if not (for_classes or asked.names or ignored is not None):
             return None
         labels = labels_for("", model, "values", asked.output)
-        numbered = y is not None and y.size != math.prod(labels.shape)
+        numbered = y is not None and math.prod(y.shape[1:]) != math.prod(labels.shape)
         kind: Kind = "probabilities" if for_classes or numbered else "values"
         labels = replace(labels, kind=kind, as_given=True)
     if labels.kind == "values" and for_classes:
@@ -219,7 +224,9 @@ def _test(
 
     def completed(asked: Asked) -> Asked:
         own = labels.get(asked.output)
-        classes = own.kind != "values" if own else has_classes(model, examples[np.arange(1)])
+        classes = (
+            own.kind != "values" if own else has_classes(model, flattened(examples[np.arange(1)]))
+        )
         return asked._replace(names=(*dict.fromkeys(("accuracy",) * classes + asked.names),))
 
     metrics = [*map(completed, metrics)]

@@ -15,10 +15,12 @@ from jax.sharding import NamedSharding
 
 from partition.data import Batch, Batches, Position
 from partition.dsl.inputs import is_sparse
+from partition.dsl.listed import Graphs, Listed
 from partition.ir.layouts import WHOLE
 from partition.ir.slabs import Slabs
 from partition.runtime.execution.boundary import Fed, Make
 from partition.runtime.execution.compacted import compact
+from partition.runtime.execution.packing import Packer
 from partition.runtime.execution.program import Program
 from partition.runtime.mesh.devices import REPLICA, spans_processes
 from partition.runtime.mesh.processes import check_alike
@@ -36,12 +38,19 @@ class _InSlabs:
 class Feeder:
     def __init__(self, program: Program) -> None:
         step, devices, self._boundary = program.plan.step, program.plan.devices, program.boundary
-        self._inputs = {name: x for name, x in step.inputs.items() if x.layout != WHOLE}
+        self._inputs = {
+            name: x for name, x in step.inputs.items() if x.layout != WHOLE and not x.node.on
+        }
         self._slabs = [output.slabs for output in step.outputs.values() if output.slabs]
         self._slabs += [Slabs(x.node.grid, devices) for x in self._inputs.values()]
         if program.mesh.explicit_axes:  # there a split would show in an array's type
             self._slabs = []
-        self._sparse = bool(program.plan.dataflow.lookups)
+        flow = program.plan.dataflow
+        # All replicas update the rows that any of them touches, and have one size of graph.
+        self._reads_all, self._packer = (
+            bool(flow.lookups or flow.graphs),
+            Packer(flow, self._boundary),
+        )
         self._pieces: list[tuple[int, dict[str, np.ndarray]]] = []
 
     def load(self, batches: Batches, position: Position) -> Batch:
@@ -49,7 +58,7 @@ class Feeder:
         total = batches.rows(position)
         own = self._own_rows(total)
         first, last = min(rows.start for rows in own), max(rows.stop for rows in own)
-        if self._sparse:  # all replicas update the rows that any of them touches
+        if self._reads_all:
             first, last = 0, total
         batch = batches.read(position, slice(first, last))
         if spans_processes(self._boundary.mesh):
@@ -72,6 +81,7 @@ class Feeder:
         mesh, given = self._boundary.mesh, batch.arrays
         matrices = {id(x): x for x in given.values() if is_sparse(x)}  # one may have two names
         done = {key: compact(x, mesh).placed(mesh, make) for key, x in matrices.items()}
+        done |= {id(given[name]): x for name, x in self._packer(given, make)[0].items()}
         arrays = {
             k: done[id(x)] if id(x) in done else self._place(k, x, total, first, make)
             for k, x in given.items()
@@ -118,7 +128,8 @@ class Feeder:
 
 
 def _plain(x: Any) -> np.ndarray:
-    return x.indices if is_sparse(x) else x
+    x = x.columns if isinstance(x, Graphs) else x
+    return x.values if isinstance(x, Listed) else x.indices if is_sparse(x) else x
 
 
 def abstract(

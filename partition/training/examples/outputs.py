@@ -12,10 +12,14 @@ from jax import Array
 
 from partition.data import Examples, Labels
 from partition.data.labels import COUNTED
+from partition.data.lists import Numbers
 from partition.data.sources import Source
+from partition.dsl.listed import flattened
 from partition.errors import UsageError
+from partition.ir.connectivity import On
 from partition.ir.dataflow import Dataflow
 from partition.runtime import Network
+from partition.runtime.execution.packed import by_example
 from partition.training.scoring.losses import Loss, Named, OutputName
 
 _COUNTED_AT_ONCE = 1024  # examples
@@ -38,8 +42,11 @@ class Labelled(Examples):
         self._named = {k: x for k, x in labels.items() if k is not None}
         super().__init__(source, flow, place, labels.get(None))
 
-    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        batch = super().__getitem__(indices)
+    def _labelled(self) -> dict[str, On | None]:
+        return super()._labelled() | {name: x.on for name, x in self._named.items()}
+
+    def _checked(self, given: Mapping[str, Any], numbers: Numbers) -> dict[str, np.ndarray]:
+        batch = super()._checked(given, numbers)
         for output, labels in self._named.items():
             if output not in batch:
                 raise UsageError(
@@ -48,7 +55,7 @@ class Labelled(Examples):
                 )
             y = labels.shaped(batch[output], f"{self._place}, for the output {output!r}")
             good, fix = labels.good(y)
-            self._require(good, output, y, indices, fix)
+            self._require(good, output, y, numbers(output), fix)
             own = labels.for_batch(batch[output])
             batch |= {output if k == "y" else f"{output} counted": x for k, x in own.items()}
         return batch
@@ -57,7 +64,7 @@ class Labelled(Examples):
         """Of that output's labels that count, by class."""
         if output is None:
             return self.label_counts()
-        batches = (seen_from(output, batch) for batch in self.in_order(_COUNTED_AT_ONCE))
+        batches = (seen_from(output, flattened(x)) for x in self.in_order(_COUNTED_AT_ONCE))
         if not (total := np.sum([*map(self._named[output].counts, batches)], 0)).any():
             raise UsageError(
                 f"{self._place} has no label for {output!r} but the one that is ignored; give some "
@@ -94,7 +101,9 @@ class Summed:
 
         def of(output: str) -> Array:
             result: Any = lambda _: given[output]  # noqa: E731 (it stands for the network)
-            return self.losses.get(output, GIVEN)(result, seen_from(output, batch))
+            return by_example(
+                batch, self.losses.get(output, GIVEN)(result, seen_from(output, batch))
+            )
 
         first, *others = map(of, self.losses if self.own is None else given)
         return sum(others, first)

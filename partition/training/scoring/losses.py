@@ -64,14 +64,15 @@ def outputs_of(model: Model) -> list[OutputName]:
 
 
 def labels_for(place: str, model: Model, kind: Kind, output: OutputName) -> Labels:
-    shapes: Any = model.output_shape
-    shape = shapes if output is None else shapes[output]
+    names: Any = model.dataflow.outputs
+    node = model.dataflow.nodes[names if output is None else names[output]]
+    shape = node.shape[bool(node.on) :]
     if kind == "classes" and shape[-1] < 2:
         raise UsageError(
             f"{place} needs one output with a logit for each of 2 or more classes, but the model's "
             f"output is {shape}; use the loss 'binary_cross_entropy' or 'squared_error'"
         )
-    return Labels(kind, shape)
+    return Labels(kind, shape, on=node.on)
 
 
 def choose_loss(loss: str | Loss, model: Model, output: OutputName) -> tuple[Loss, Labels | None]:

@@ -12,11 +12,12 @@ import numpy as np
 from partition.data import Examples
 from partition.data.labels import COUNTED, one_hot_values
 from partition.dsl import Model
+from partition.dsl.listed import flattened
 from partition.errors import UsageError, check_name
 from partition.runtime import Network
 from partition.runtime.mesh.processes import everywhere
 from partition.training.examples.outputs import seen_from
-from partition.training.scoring.losses import OutputName
+from partition.training.scoring.losses import OutputName, labels_for
 from partition.training.scoring.readings import Reading, reading_of
 
 
@@ -136,6 +137,7 @@ def has_classes(model: Model, example: Mapping[str, np.ndarray]) -> bool:
     shape, y = model.output_shape, example.get("y")
     if y is None or isinstance(shape, dict):
         return False
+    shape = labels_for("", model, "values", None).shape
     return shape[-1] > 1 and y.dtype.kind in "iu" and y.shape[1:] == shape[:-1]
 
 
@@ -153,7 +155,11 @@ def measure(net: Network, examples: Examples, wanted: Sequence[Asked]) -> dict[s
         predicted = net.predict(batch)
         for output, own in metrics.items():
             outputs = predicted if output is None else predicted[output]
-            outputs, labels = outputs.reshape(-1, outputs.shape[-1]), seen_from(output, batch)
+            outputs = np.concatenate(outputs) if isinstance(outputs, list) else outputs
+            outputs = outputs.reshape(-1, outputs.shape[-1])
+            labels = seen_from(output, flattened(batch))
+            if not len(outputs):
+                continue
             y = labels["y"].reshape(outputs.shape if labels["y"].size == outputs.size else -1)
             counted = labels.get(COUNTED, np.ones(y.shape, bool)).reshape(y.shape)
             for metric in own.values():

@@ -78,7 +78,7 @@ class Replica:
         shardings = trained, running, _ = Leaves._make(map(program.shardings, self._leaves))
         # A lone CPU device computes on its shard's arrays as they are.
         self._direct = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-        self._direct &= not program.plan.dataflow.lookups
+        self._direct &= not (program.plan.dataflow.lookups or program.plan.dataflow.graphs)
         examples = len(job.examples) if options.whole_batch else None
 
         def gradient(leaves: Leaves, tables: Any, batch: Batch) -> tuple[Array, ByLayer, ByLayer]:

@@ -14,6 +14,7 @@ from partition.data import Batch
 from partition.dsl.inputs import Weights
 from partition.errors import UsageError
 from partition.runtime import Network
+from partition.runtime.execution.packed import by_example, count_examples
 from partition.runtime.execution.program import ByLayer, Mode, Summing
 from partition.runtime.mesh.devices import along
 from partition.runtime.network import Table, start_step
@@ -60,12 +61,14 @@ class Objective:
             start_step(network, self._job.frozen, feeds, mode)
             if not training:
                 network.eval()
-            losses = call_loss(self._job, network, dict(arrays))
-            size = len(next(iter(arrays.values())))
+            losses = by_example(arrays, call_loss(self._job, network, dict(arrays)))
+            size = count_examples(arrays)
             if jnp.shape(losses) != (size,):
                 raise UsageError(
                     f"the loss gave the shape {jnp.shape(losses)}; it must give one value for each "
                     f"example, {(size,)}"
+                    + ", or one for each row of a graph"
+                    * bool(network.plan.dataflow.graphs)
                 )
             total = jnp.where(jnp.arange(size) < batch.real, losses, 0).sum()
             count = jnp.asarray(examples or batch.real, total.dtype)
@@ -95,6 +98,8 @@ def call_loss(job: Job, network: Network, arrays: dict[str, Any]) -> Array:
             f"keys {names}. It must call the network itself."
             + " A sparse input can only be passed to the network, as it is."
             * bool(job.plan.dataflow.lookups)
+            + " A value on a GraphInput is one array (rows, features) for the whole batch."
+            * bool(job.plan.dataflow.graphs)
         )
         raise
 
