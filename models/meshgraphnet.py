@@ -34,6 +34,17 @@ def block(graph: Any, x: Any, e: Any, width: int, name: str) -> tuple[Any, Any]:
     return pt.Add()(x, change), pt.Add()(e, messages)
 
 
+def steps(graph: Any, places: Any) -> np.ndarray:
+    """For each connection: the step from its target to its source, and that step's length."""
+    graph, places = square("meshgraphnet: graph", graph), np.asarray(places, float)
+    if places.shape[:-1] != graph.shape[:1]:
+        wanted = f"({graph.shape[0]}, dimensions)"
+        raise ValueError(f"meshgraphnet: places has shape {places.shape}; give {wanted}")
+    step = places[graph.indices] - places[graph.tocoo().row]
+    lengths = np.linalg.norm(step, axis=1)
+    return np.column_stack([step, lengths]) / lengths.mean()
+
+
 def build(
     graph: Any,
     features: int = 1,
@@ -42,23 +53,26 @@ def build(
     blocks: int = 15,
     width: int = 128,
 ) -> pt.Model:
-    """A connection starts as the step between its ends' `places`, or else as the graph's value."""
-    graph = square("meshgraphnet: graph", graph)
-    start = graph
-    if places is not None:
-        if (places := np.asarray(places, float)).shape[:-1] != graph.shape[:1]:
-            wanted = f"({graph.shape[0]}, dimensions)"
-            raise ValueError(f"meshgraphnet: places has shape {places.shape}; give {wanted}")
-        steps = places[graph.indices] - places[graph.tocoo().row]
-        start = np.column_stack([steps, np.linalg.norm(steps, axis=1)])
-        start /= start[:, -1].mean()
-    x = pt.Input((graph.shape[0], features))
-    y, e = perceptron(x, width, "sites"), perceptron(pt.Constant(start), width, "edges")
+    """A connection starts as the `steps` between its ends' `places`, or else as the graph's value.
+
+    With a `pt.GraphInput`, `places` are the typical mesh's, and "steps" is an input.
+    """
+    inputs: list[Any]
+    if isinstance(graph, pt.GraphInput):
+        inputs = [graph, x := graph.sites(features)]
+        if places is not None:
+            inputs.append(graph.connections(np.shape(places)[-1] + 1, name="steps"))
+        start = pt.Constant(graph) if places is None else inputs[-1]
+    else:
+        graph = square("meshgraphnet: graph", graph)
+        inputs = [x := pt.Input((graph.shape[0], features))]
+        start = pt.Constant(graph if places is None else steps(graph, places))
+    y, e = perceptron(x, width, "sites"), perceptron(start, width, "edges")
     for n in range(1, blocks + 1):
         y, e = block(graph, y, e, width, f"block_{n}")
     for n in (1, 2):
         y = pt.Linear(width, activation="relu", name=f"decoder_{n}")(y)
-    return pt.Model(x, pt.Linear(outputs, name="decoder_3")(y))
+    return pt.Model(inputs, pt.Linear(outputs, name="decoder_3")(y))
 
 
 model = build(sparse.diags_array([1.0] * 4, offsets=[-32, -1, 1, 32], shape=(1024, 1024)))

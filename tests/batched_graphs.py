@@ -11,7 +11,10 @@ def ring(sites, seed=0, degree=3):
     """With near neighbours and values of its own, renumbered."""
     random = np.random.default_rng([seed, sites])
     targets = np.arange(sites).repeat(degree)
-    sources, names = (targets + random.integers(-4, 5, len(targets))) % sites, random.permutation(sites)
+    sources, names = (
+        (targets + random.integers(-4, 5, len(targets))) % sites,
+        random.permutation(sites),
+    )
     entries = random.uniform(0.1, 0.5, len(targets)), (names[targets], names[sources])
     return sparse.csr_array(entries, (sites, sites), dtype=np.float32)
 

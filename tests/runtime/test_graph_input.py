@@ -98,7 +98,9 @@ def test_dropout_draws_the_masks_of_a_fixed_matrix():
 def test_two_graphs_meet_as_vectors_and_half_precision_is_near():
     other = pt.GraphInput(ring(12), "other")
     inputs = GRAPH.sites(3, name="a"), other.sites(3, name="b")
-    a, b = (pt.GlobalPool()(pt.Propagate(g)(x)) for g, x in zip((GRAPH, other), inputs, strict=True))
+    a, b = (
+        pt.GlobalPool()(pt.Propagate(g)(x)) for g, x in zip((GRAPH, other), inputs, strict=True)
+    )
     model, second = pt.Model([GRAPH, other, *inputs], pt.Multiply()(a, b)), MATRICES[::-1]
     data = {"graph": MATRICES, "other": second, "a": DATA["x"], "b": DATA["x"][::-1]}
     means = np.stack([(m @ x).mean(0) for m, x in zip(MATRICES, DATA["x"], strict=True)])
@@ -173,7 +175,10 @@ LOOP = pt.GraphInput(sparse.eye_array(30), "loop")  # with as many connections a
         (lambda: pt.Sparse(2, GRAPH)(X), "same sites in every example"),
         (lambda: pt.BatchNorm(per_site=True)(X), "same sites in every example"),
         (lambda: pt.Propagate(ring(30))(X), "its matrix is fixed"),
-        (lambda: pt.Propagate(LOOP)(X), "on the sites of 'loop', but 'x' lies on the sites of 'graph'"),
+        (
+            lambda: pt.Propagate(LOOP)(X),
+            "on the sites of 'loop', but 'x' lies on the sites of 'graph'",
+        ),
         (lambda: pt.Add()(X, pt.Constant(np.ones((30, 3)))), "lies on fixed sites"),
         (lambda: pt.Aggregate(LOOP)(pt.Constant(np.ones((30, 3)))), "connections of 'loop'"),
         (lambda: pt.Scan(pt.Model(X, {"x": pt.Linear(3)(X)}), steps=2)(), "needs a start"),

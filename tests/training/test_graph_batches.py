@@ -78,7 +78,9 @@ def test_classes_on_sites_with_ignored_labels_beside_a_value_for_each_graph():
         for x, y in zip(READ, labels, strict=True)
     ]
     sizes = np.mean([(x.sum(0) - 1) ** 2 for x in DATA["x"]])
-    np.testing.assert_allclose(run.history[0]["loss"] - sizes, np.mean(each) / (every >= 0).mean(), rtol=1e-3)
+    np.testing.assert_allclose(
+        run.history[0]["loss"] - sizes, np.mean(each) / (every >= 0).mean(), rtol=1e-3
+    )
     right = (np.concatenate(READ) @ kernel).argmax(1) == every
     assert run.history[0]["test_kind_accuracy"] == pytest.approx(right[every >= 0].mean())
 
@@ -120,8 +122,14 @@ def test_it_resumes_on_other_devices_with_batch_statistics(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"y": [*VALUES[:2], VALUES[2][1:], *VALUES[3:]]}, r"'y' has shape \(119, 2\) in example 2"),
-        ({"x": [x * (np.nan if i == 2 else 1) for i, x in enumerate(DATA["x"])]}, "nan in example 2"),
+        (
+            {"y": [*VALUES[:2], VALUES[2][1:], *VALUES[3:]]},
+            r"'y' has shape \(119, 2\) in example 2",
+        ),
+        (
+            {"x": [x * (np.nan if i == 2 else 1) for i, x in enumerate(DATA["x"])]},
+            "nan in example 2",
+        ),
         ({"graph": [*MATRICES[:4], "g.npz"]}, "'graph' of example 4 is 'g.npz'"),
         ({"notes": [np.ones(i) for i in range(5)]}, "'notes' has arrays of unequal shapes"),
     ],
