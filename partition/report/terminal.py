@@ -56,6 +56,8 @@ def _details(summary: traced.Summary) -> list[RenderableType]:
         table(traced.group_rows(summary, _MOST_ROWS), left=1),
         "",
         *(Text(f"Axes of {traced.axis(x)}.") for x in summary["axes"][:3]),
+        *[Text(f"The summary lists {len(summary['axes']) - 3:,} more.")]
+        * (len(summary["axes"]) > 3),
     ]
 
 

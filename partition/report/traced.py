@@ -33,6 +33,11 @@ def verdict(summary: Summary, advice: Summary | None = None) -> dict[str, str]:
         split = "Every operation on sites is split."
     else:
         split = "No axis is divided, so a device does all of the work."
+    if copied := summary["copied_bytes"]:
+        split += (
+            f" Every device gets {text.size(copied)} of results, since {summary['devices']:,} "
+            "divides none of their lengths."
+        )
     return {
         "Fits"
         if summary["fits"]
@@ -70,7 +75,7 @@ def group_rows(summary: Summary, most: int) -> text.Cells:
 
 def whole(summary: Summary, most: int) -> list[str]:
     """The largest first, and one line of the user's code only once for each operation."""
-    keys = [(x["operation"], x["source"], x["reason"], x["fix"]) for x in summary["whole"]]
+    keys = [(x["operation"], _place(x), x["reason"], x["fix"]) for x in summary["whole"]]
     sizes = {key: x["bytes"] for key, x in reversed([*zip(keys, summary["whole"], strict=True)])}
     lines = [
         f"{key[0]}{f' (×{count})' * (count > 1)} at {key[1]} holds {text.size(sizes[key])} whole, "
@@ -78,6 +83,10 @@ def whole(summary: Summary, most: int) -> list[str]:
         for key, count in Counter(keys).items()
     ]
     return lines[:most] + [f"The summary lists {len(lines) - most:,} more."] * (len(lines) > most)
+
+
+def _place(whole: Summary) -> str:
+    return whole["source"] + f" (in {whole['within']})" * (whole["within"] != whole["source"])
 
 
 def axis(own: Mapping[str, Any]) -> str:

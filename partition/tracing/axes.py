@@ -21,7 +21,7 @@ from partition.tracing.ways.way import Sign, Way
 from partition.tracing.ways.windows import POOLS, convolution_ways, pool_ways
 
 # A value with no sign of sites is divided only if it is this large, and nothing must be gathered.
-_LARGE = 2**16
+LARGE = 2**16
 # A byte that travels costs as much as this many that a device reads or writes.
 _TRAVEL = 8
 
@@ -63,6 +63,10 @@ class Chooser:
         for e in self._ways:
             for position, x in enumerate(e.values):
                 self._places[x].append((e, position))
+        # The host reads a graph's indices, so it does not matter how a mask of them is divided.
+        self._read = {
+            (e, x.folded) for e, ways in self._ways.items() for x in ways if x.sign is Sign.GRAPH
+        }
 
     def choose(self, devices: int) -> Choice:
         chosen, tried = Choice({}, {}), set[tuple[Equation, bool]]()
@@ -94,7 +98,7 @@ class Chooser:
             if ways and not e.folds
         ]
         return [
-            (sign, e) for sign, size, _, e in sorted(found) if sign < Sign.NONE or -size >= _LARGE
+            (sign, e) for sign, size, _, e in sorted(found) if sign < Sign.NONE or -size >= LARGE
         ]
 
     def _spread(self, before: Choice, start: Way) -> Choice:
@@ -104,9 +108,10 @@ class Chooser:
         waiting = [(0, next(order), start.e, [start])]
 
         def agreement(way: Way) -> tuple[int, bool]:
-            pairs = zip(way.e.values, way.axes, strict=True)
             known = [
-                axes[x] == a for i, (x, a) in enumerate(pairs) if x in axes and i != way.folded
+                axes[x] == a
+                for i, (x, a) in enumerate(zip(way.e.values, way.axes, strict=True))
+                if x in axes and i != way.folded and (way.e, i) not in self._read
             ]
             familiar = (
                 len(options) > 1
@@ -125,7 +130,7 @@ class Chooser:
                     continue
                 new.axes[x] = a
                 lengths.add(x.shape[a])
-                for other, position in self._places[x]:
+                for other, position in (p for p in self._places[x] if p not in self._read):
                     found = [each for each in self._ways[other] if each.axes[position] == a]
                     if found and other not in new.ways and other not in before.ways:
                         doubt = (len(found) > 1) + 2 * all(each.sums for each in found)

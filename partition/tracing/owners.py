@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import linear_sum_assignment
 
-from partition.ir.parts import stable_order
+from partition.ir.parts import cut_line, stable_order
 from partition.ir.slots import Slots, of_owners, slabs
 from partition.planning.cut.balance import rebalance
 from partition.planning.cut.hypergraphs import Hypergraph, one_hot
@@ -92,7 +93,7 @@ class Owners:
                 owners = rebalance(graph, owners, loads)
             else:
                 owners = sampled_cut(graph, loads)
-            self._cuts[length] = self._slots(owners)
+            self._cuts[length] = self._slots(_like_shards(owners, devices))
         return length
 
     def _add_follower(self) -> bool:
@@ -124,6 +125,12 @@ class Owners:
         itself = sparse.eye_array(length, dtype=np.int32, format="csr")
         ones = np.ones(length, np.int64)
         return self._slots(follow_anchors(Hypergraph(itself, sum(pulls, pulls[0]), ones), ones))
+
+
+def _like_shards(owners: np.ndarray, devices: int) -> np.ndarray:
+    """The same parts, numbered so that the fewest rows travel to and from a sharded array."""
+    shared = one_hot(owners, devices).T @ one_hot(cut_line(len(owners), devices), devices)
+    return linear_sum_assignment(shared.toarray(), maximize=True)[1][owners]
 
 
 def _reached(links: list[Link]) -> set[int]:

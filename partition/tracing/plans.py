@@ -85,6 +85,7 @@ class SplitPlan:
             "capacity_bytes": capacity,
             "fits": sum(memory.values()) <= capacity,
             "whole": self._whole(),
+            "copied_bytes": self._program.copied_bytes,
             "axes": [
                 {"length": n, "slabs": x.in_slabs, "imbalance": x.table.size / n}
                 for n, x in sorted(layouts.items(), reverse=True)
@@ -123,6 +124,7 @@ class SplitPlan:
             found = [(self._obstacle, sum(x.nbytes for x in self._program.body.inputs), *_OBSTACLE)]
         return [
             {"operation": e.name, "source": e.source, "bytes": size, "reason": reason, "fix": fix}
+            | {"within": e.within}
             for e, size, reason, fix in sorted(found, key=lambda each: -each[1])
             if e
         ]

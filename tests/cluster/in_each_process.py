@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 from as_jit import graph, graph_step, normal, train_traced
+from batched_graphs import data_for, ring, train_on_graphs
 from cases import network, output_and_gradients
 from distributed import FACTORED, MODEL, VALIDATED, X, Y, train
 from jax.experimental.multihost_utils import process_allgather
@@ -175,8 +176,8 @@ def shards_called():
 
 def split():
     step, weights = pt.split(graph_step), normal(200, 4)
-    for _ in range(2):
-        weights = step(weights, *graph(200))
+    for seed in range(3):
+        weights = step(weights, *graph(200, seed=seed))
     return process_allgather(weights, tiled=True)
 
 
@@ -188,10 +189,15 @@ def traced():
     return train_traced(2, pt.Sync(2))
 
 
+def on_graphs():
+    net = train_on_graphs(2, pt.Sync(2), norm=True).network
+    return net.predict(data_for([ring(300), ring(5)]))
+
+
 outcomes = {}
 for trial in (
     *(gradients, one_replica, two_replicas, signalled, resumed, stopped_by_one, bad_callback),
-    *(validated, validated_by_one, split, split_with_other_indices, traced),
+    *(validated, validated_by_one, split, split_with_other_indices, traced, on_graphs),
     *(bad_data, bad_test_data, random_data, leaving, signalled_last, full_disk, occupied),
     *(asynchronous, uneven, shards_called, signalled_without_a_folder, public_state),
 ):

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from as_jit import graph, graph_step, normal, train_traced
+from batched_graphs import data_for, ring, train_on_graphs
 from cases import assert_close, network, output_and_gradients
 from distributed import FACTORED, MODEL, VALIDATED, X, train
 
@@ -66,12 +67,20 @@ def test_a_model_split_over_two_processes_has_the_one_device_gradients(outcomes,
 
 
 def test_ordinary_code_is_split_over_two_processes(outcomes):
-    expected = graph_step(graph_step(normal(200, 4), *graph(200)), *graph(200))
+    expected = normal(200, 4)
+    for seed in range(3):
+        expected = graph_step(expected, *graph(200, seed=seed))
     for found in outcomes["split"]:
         assert_close(found, np.asarray(expected), 1e-5)
     assert all("the indices differ" in error for error in outcomes["split_with_other_indices"])
     for found in outcomes["traced"]:
         assert_close(found, train_traced(1, pt.Sync(2)), 1e-5)
+
+
+def test_a_graph_for_each_example(outcomes):
+    net = train_on_graphs(1, pt.Sync(), norm=True, batch_size=4).network
+    for found in outcomes["on_graphs"]:
+        assert_close(found, net.predict(data_for([ring(300), ring(5)])), 1e-3)
 
 
 def test_its_saved_network_loads_in_one_process(folder):

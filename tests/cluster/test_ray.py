@@ -12,6 +12,8 @@ import optax
 import psutil
 import pytest
 import ray
+from as_jit import train_traced
+from batched_graphs import train_on_graphs
 from cases import assert_close
 from distributed import Logged, X, Y, cluster_of, hosts, train
 from scipy import sparse
@@ -44,6 +46,11 @@ def same(run, expected):
     assert_close(run.network.get_weights(), expected.network.get_weights(), 1e-5)
     assert [x["step"] for x in run.history] == [x["step"] for x in expected.history]
     assert_close([x["loss"] for x in run.history], [x["loss"] for x in expected.history], 1e-5)
+
+
+def test_traced_code_and_a_graph_for_each_example_train_as_on_threads(cluster):
+    assert_close(train_traced(2, IN_TURN, backend="ray"), train_traced(2, IN_TURN), 1e-5)
+    same(train_on_graphs(2, IN_TURN, backend="ray"), train_on_graphs(2, IN_TURN))
 
 
 def halve(run):

@@ -191,3 +191,42 @@ def test_mistakes():
         pt.split(passed, 2)("text")
     with pytest.raises(UsageError, match=r"'7' is unknown.*'200'"):
         pt.split(passed, 2).plan(X).owners(7)
+
+
+def test_a_mask_of_the_indices_changes_no_split():
+    def energy(x, ends):
+        s, r = ends
+        return (jnp.exp(-((x[s] - x[r]) ** 2).sum(1)) * (s < len(x))).sum()
+
+    def masked(x, s, r):
+        return jax.ops.segment_sum(x[s] * (r < len(x))[:, None], r, len(x))
+
+    x, targets = normal(2000, 3), np.arange(2000).repeat(4)
+    ends = np.stack([(targets + np.tile([-2, -1, 1, 2], 2000)) % 2000, targets])
+    for function, given in (
+        (jax.grad(energy), [ends]),
+        (jax.grad(energy), [[*ends]]),
+        (masked, ends),
+    ):
+        assert check(function, x, *given, devices=[4])["needed_bytes"] < x.nbytes
+
+
+def test_operations_that_need_different_axes_meet_in_an_all_to_all():
+    def spectral(x, w):
+        x = jax.lax.conv(x[None], w, (1, 1), "SAME")[0]
+        return x + jnp.fft.irfft2(jnp.fft.rfft2(x) * 2)
+
+    x, w = normal(8, 90, 96), normal(8, 8, 3, 3)
+    assert check(spectral, x, w, devices=[4])["needed_bytes"] < 2.5 * x.nbytes
+    split = pt.split(spectral, 4)
+    assert sent_bytes(split.lower(x, w).compile(), 4) == split.plan(x, w).summary()["sent_bytes"]
+
+
+def test_the_plan_names_what_keeps_all_axes_whole_and_results_that_are_copied():
+    (whole,) = pt.split(jnp.fft.fft2, 4).plan(jnp.zeros((64, 64))).summary()["whole"]
+    assert whole["operation"] == "fft"
+    shifted = pt.split(lambda u: u[1:] - u[:-1], 4)
+    assert "Every device gets 4.0 kB of results" in " ".join(
+        str(shifted.plan(jnp.zeros(1002))).split()
+    )
+    assert not shifted.plan(jnp.zeros(1001)).summary()["copied_bytes"]

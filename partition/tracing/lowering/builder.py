@@ -137,8 +137,14 @@ class Builder:
     def buffer(self, x: Var, axis: int, wanted: Slots) -> tuple[np.ndarray, list[Local]]:
         """Where the wanted rows are in some pieces, once those are put end to end."""
         local, own_axis, slots = self.held[x]
-        if own_axis != axis or slots is None:
-            return wanted.table, [self.whole(x)]
+        if slots is None or own_axis is None:
+            return wanted.table, [local]
+        if own_axis != axis:
+            if wanted.table.size > 2 * wanted.length or slots.length <= FEW_ROWS:
+                return wanted.table, [self.whole(x)]
+            if (turn := (local, axis, wanted)) not in self._made:
+                self._made[turn] = self._turned(self.held[x], axis, wanted)
+            return np.where(wanted.real, np.arange(wanted.size), -1), [self._made[turn]]
         halo = self.halo_of(slots, wanted)
         if not halo.messages:
             return halo.positions, [local]
@@ -146,6 +152,21 @@ class Builder:
             sent = self.take(axis, halo.send, [local], halo.changes)
             self._made[key] = self.exchange(halo, axis, sent)
         return halo.positions, [local, self._made[key]]
+
+    def _turned(self, x: Held, axis: int, wanted: Slots) -> Local:
+        """Divided along another axis, by an all-to-all."""
+        local, before, slots = x
+        assert before is not None and slots is not None
+
+        def picked(axis: int, rows: np.ndarray, x: Local, changes: bool) -> Local:
+            return self.take(axis, np.broadcast_to(rows, (self.devices, len(rows))), [x], changes)
+
+        sent = picked(axis, wanted.table.ravel(), local, wanted.changes)
+        result = sent.resized(axis, wanted.size).resized(before, slots.table.size)
+        sizes = sent.nbytes * (self.devices - 1), sent.nbytes * self.devices, sent.nbytes
+        run, moved = partial(moves.all_to_all, axis, before), Transfer(*sizes, personal=True)
+        self.emit("exchange", run, [sent], result, transfers=[moved])
+        return picked(before, slots.places, result, slots.changes)
 
     def take(
         self, axis: int, positions: np.ndarray, pieces: Sequence[Local], changes: bool = False

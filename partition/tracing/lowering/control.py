@@ -9,11 +9,11 @@ import jax
 from jax import lax
 
 from partition.runtime.mesh.devices import PART
-from partition.tracing.axes import Choice
+from partition.tracing.axes import LARGE, Choice
 from partition.tracing.lowering.builder import FEW_ROWS, Builder
 from partition.tracing.lowering.operations import Block, Local
 from partition.tracing.reading.code import Body, Equation
-from partition.tracing.ways.indexing import reads_unknown_sites
+from partition.tracing.ways.indexing import LONGEST_TABLE, reads_unknown_sites
 from partition.tracing.ways.way import Way
 
 _UNKNOWN_INDICES = (
@@ -38,6 +38,10 @@ _REASONS = {
 _FOREIGN = "there is no rule for splitting it", "write it with the operations of jax.numpy"
 
 
+def _mixes(e: Equation) -> bool:
+    return e.name in ("fft", "sort", "top_k") or e.name.startswith("cum")
+
+
 class Lowering:
     def __init__(self, b: Builder, choice: Choice) -> None:
         self._b, self._choice = b, choice
@@ -57,11 +61,14 @@ class Lowering:
         axes, whole = self._choice.axes, self._b.gathered
         if e not in self._choice.ways and not e.ties and not e.folds:
             whole = [x for x in e.values if x in axes and x.shape[axes[x]] > FEW_ROWS]
+            # Where nothing shows the sites, this may be what keeps them from being divided.
+            least = LARGE if axes else LONGEST_TABLE
+            whole += [x for x in e.inputs if _mixes(e) and x.size > least and self._b.devices > 1]
         way = self._choice.ways.get(e)
         if self._b.devices > 1 and reads_unknown_sites(e) and (not way or way.axes[0] is None):
             self._b.report(e.inputs[0].nbytes, *_UNKNOWN_INDICES)
         elif whole:
-            mixes = e.name in ("fft", "sort", "top_k") or e.name.startswith(("cum", "reduce"))
+            mixes = _mixes(e) or e.name.startswith("reduce")
             reason = _REASONS.get(e.name.split("-")[0], _MIXES if mixes else _FOREIGN)
             if e in self._choice.ways and e.name not in _REASONS:
                 reason = "its operands have their sites on different axes", "keep them on one axis"

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from partition.ir.halos import Rounds
 from partition.kernels.varying import vary_alike
+from partition.runtime.communication import collectives
 from partition.runtime.mesh.devices import PART
 from partition.tracing.lowering.operations import replaced
 
@@ -47,11 +48,13 @@ def mask(axis: int, real: Array, x: Array, fill: Any) -> Array:
     return jnp.where(lax.broadcast_in_dim(real, x.shape, [axis]), x, jnp.asarray(fill, x.dtype))
 
 
+def all_to_all(split: int, concat: int, x: Array) -> Array:
+    return collectives.all_to_all(x, split, concat, "float32")
+
+
 def exchange(rounds: Rounds, axis: int, backwards: bool, x: Array) -> Array:
     if rounds.together:
-        rows = jnp.moveaxis(x, axis, 0)  # flat, since XLA for CPUs may fail on more axes
-        rows = lax.all_to_all(rows.ravel(), PART, 0, 0, tiled=True).reshape(rows.shape)
-        return jnp.moveaxis(rows, 0, axis)
+        return all_to_all(axis, axis, x)
     pieces = lax.split(x, [each.size for each in rounds.each], axis)
     pairs = ([pair[:: -1 if backwards else 1] for pair in each.pairs] for each in rounds.each)
     arrived = [lax.ppermute(y, PART, to) for y, to in zip(pieces, pairs, strict=True)]

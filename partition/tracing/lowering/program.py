@@ -52,6 +52,8 @@ class Program:
         Lowering(b, choice).equations(body.equations)
         b.equation = None
         self.results = [self._leaving(b, y) for y in body.outputs]
+        ends = zip(body.outputs, self.results, strict=True)
+        self.copied_bytes = sum(y.nbytes for y, x in ends if x.axis != b.held[y].axis)
         self.block = Block([], b.operations, [y.local for y in self.results])
         used = set(self.block.free) - self._literals.keys()
         self.inputs = {

@@ -96,6 +96,11 @@ class Equation:
         frame = next(own, next(iter(self._frames), None))
         return f"{frame.file_name}:{frame.line_num}" if frame else "unknown"
 
+    @property
+    def within(self) -> str:
+        """The innermost file and line, which may be a library's."""
+        return next((f"{x.file_name}:{x.line_num}" for x in self._frames), "unknown")
+
     @cached_property
     def scope(self) -> str:
         """Its module or named scope, the same in a forward and a backward pass."""
