@@ -92,6 +92,8 @@ class Halo(NamedTuple):
 
 
 def messages_for(held: Slots, wanted: Slots) -> Messages:
+    if held.devices == 1:
+        return Messages(none := np.zeros(0, np.int32), none, none, none, none)
     owners = np.append(held.owners, np.int32(-1))  # the last is that of the padding
     halos = (own[(owners[own] != d) & (own >= 0)] for d, own in enumerate(wanted.table))
     return halo_messages(held.owners, map(np.unique, halos))

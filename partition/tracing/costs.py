@@ -34,7 +34,8 @@ def _kernels(block: Block) -> Iterator[_Kernel]:
         reads = set().union(*(behind.get(x, {x}) for x in op.inputs))
         kinds = readers[op.outputs[0]]
         fuses = all(kind in _FUSED or kind.startswith("reduce_") for kind in kinds)
-        small = sum(x.nbytes for x in reads) <= op.outputs[0].nbytes
+        bias = 1.1 if op.kind in ("add", "sub") else 1  # each reader adds a small one again
+        small = sum(x.nbytes for x in reads) <= bias * op.outputs[0].nbytes
         fuses = fuses and op.kind in _FUSED and (len(kinds) == 1 or small)
         if op.kind == "barrier":
             behind |= {y: behind.get(x, {x}) for x, y in zip(op.inputs, op.outputs, strict=False)}
@@ -55,7 +56,9 @@ def _temporary(block: Block) -> int:
             (_temporary(x) + sum(y.nbytes for y in x.outputs) for x in op.blocks), default=0
         )
         live += sum(y.nbytes for y in own)
-        most = max(most, live + inner)
+        last = (x for x in reads if x in made and left[x] == 1)  # which the result may overwrite
+        reused = op.kind in ELEMENTWISE and any(x.nbytes == op.outputs[0].nbytes for x in last)
+        most = max(most, live + inner - reused * sum(y.nbytes for y in own))
         made.update(own)
         left.subtract(reads)
         live -= sum(x.nbytes for x in (*reads, *own) if x in made and not left[x])

@@ -22,6 +22,7 @@ from timing import meets
 import partition as pt
 
 WIDTH, BLOCKS, BATCH, DROPOUT, RATE = 32, 4, 32, 0.5, 0.01
+TIMED = 100  # epochs, in each of three turns
 
 parser = argparse.ArgumentParser(description="Cross-validate GIN on MUTAG.")
 parser.add_argument("folder", type=Path)
@@ -52,15 +53,31 @@ def gin() -> pt.Model:
     return pt.Model([graph, x], pt.Add()(scores))
 
 
-def data(chosen: np.ndarray) -> dict[str, Any]:
-    lists = {"graph": matrices, "atoms": atoms}
-    return {k: [x[i] for i in chosen] for k, x in lists.items()} | {"y": labels[chosen]}
+class Molecules:
+    """It notes when each batch is read."""
+
+    def __init__(self, chosen: np.ndarray) -> None:
+        self.chosen, self.times = chosen, list[float]()
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, Any]:
+        self.times.append(time.perf_counter())
+        own, lists = self.chosen[indices], {"graph": matrices, "atoms": atoms}
+        return {k: [x[i] for i in own] for k, x in lists.items()} | {"y": labels[own]}
 
 
-def ours(training: np.ndarray, held: np.ndarray | None, epochs: int, **more: Any) -> Any:
-    rate = optax.exponential_decay(RATE, 50 * -(-len(training) // BATCH), 0.5, staircase=True)
-    more |= {"test_data": None if held is None else data(held), "optimizer": optax.adam(rate)}
-    return pt.train(gin(), data(training), batch_size=BATCH, epochs=epochs, **more)
+def trained(data: Molecules, held: Molecules | None, epochs: int) -> Any:
+    rate = optax.exponential_decay(RATE, 50 * -(-len(data) // BATCH), 0.5, staircase=True)
+    more: Any = {"test_data": held, "optimizer": optax.adam(rate), "batch_size": BATCH}
+    return pt.train(gin(), data, epochs=epochs, **more)
+
+
+def our_epochs(training: np.ndarray) -> float:
+    """The median seconds of an epoch."""
+    trained(data := Molecules(training), None, TIMED)
+    return float(np.median(np.diff(data.times[:: -(-len(training) // BATCH)])))
 
 
 class Peer(torch.nn.Module):
@@ -81,7 +98,6 @@ class Peer(torch.nn.Module):
 
 
 def peer_epochs(training: np.ndarray, threads: int, compiled: bool) -> float:
-    """The median seconds of an epoch."""
     torch.set_num_threads(threads)
     graphs = [
         pyg.data.Data(torch.tensor(atoms[i]), torch.tensor(np.array(matrices[i].nonzero())).long())
@@ -93,7 +109,7 @@ def peer_epochs(training: np.ndarray, threads: int, compiled: bool) -> float:
     optimizer = torch.optim.Adam(net.parameters(), RATE, fused=True)
     run = torch.compile(net, dynamic=True) if compiled else net
     loader = pyg.loader.DataLoader(graphs, BATCH, shuffle=True)
-    for _ in range(60):
+    for _ in range(TIMED):
         for batch in loader:
             optimizer.zero_grad()
             scores = run(batch.x, batch.edge_index, batch.batch, batch.num_graphs)
@@ -104,17 +120,20 @@ def peer_epochs(training: np.ndarray, threads: int, compiled: bool) -> float:
 
 
 folds = [*StratifiedKFold(10, shuffle=True, random_state=0).split(labels, labels)]
-ends: list[float] = []
-ours(folds[0][0], None, 60, on_epoch=lambda _: ends.append(time.perf_counter()))
-own = float(np.median(np.diff(ends)))
-forms = [(threads, compiled) for compiled in (False, True) for threads in (1, 2)]
-peers = {form: peer_epochs(folds[0][0], *form) for form in forms}
+forms, first = (
+    [(threads, compiled) for compiled in (False, True) for threads in (1, 2)],
+    folds[0][0],
+)
+turns = [[our_epochs(first), *(peer_epochs(first, *form) for form in forms)] for _ in range(3)]
+own, *theirs = np.median(turns, 0)
+peers = dict(zip(forms, theirs, strict=True))
 print(f"an epoch: {1e3 * own:.1f} ms")
 for (threads, compiled), taken in peers.items():
     print(f"  PyTorch Geometric, {threads} threads{', compiled' * compiled}: {1e3 * taken:.1f} ms")
 met = [meets("speed over the best of those", min(peers.values()) / own, 1)]
 if options.epochs:
-    curves = [[x["test_accuracy"] for x in ours(a, b, options.epochs).history] for a, b in folds]
+    runs = (trained(Molecules(a), Molecules(b), options.epochs) for a, b in folds)
+    curves = [[line["test_accuracy"] for line in run.history] for run in runs]
     best = 100 * np.array(curves)[:, epoch := np.mean(curves, 0).argmax()]
     last = 100 * np.mean(curves, 0)[-1]
     print(

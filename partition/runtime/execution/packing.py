@@ -19,7 +19,7 @@ from partition.runtime.execution.packed import KINDS, Packed, Sizes
 from partition.runtime.mesh.devices import PART
 
 # A batch takes earlier sizes, up to this many times what it needs and this many rows more.
-_MOST_WASTE, _FREE_ROWS = 1.7, 1024
+_MOST_WASTE, _FREE_ROWS = 1.4, 256
 
 
 class _Cut:
@@ -107,10 +107,13 @@ class Packer:
             k: placed[x.on].pack(x.values) for k, x in arrays.items() if isinstance(x, Listed)
         }
 
+        if not make or self._boundary.mesh.size == 1:  # then `jit` puts them there sooner
+            return packed, placed
+
         def put(x: np.ndarray, spec: PartitionSpec) -> Any:
             sharding = NamedSharding(self._boundary.mesh, spec)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            return make(x.shape, sharding, x.__getitem__, dtype) if make else x
+            return make(x.shape, sharding, x.__getitem__, dtype)
 
         return {
             k: jax.tree.map(put, x, self._boundary.packed_specs(x)) for k, x in packed.items()
