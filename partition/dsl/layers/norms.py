@@ -21,6 +21,13 @@ def scale_and_bias(x: Node, per_site: bool = False) -> dict[str, Param]:
     return {"scale": Param(shape, per, 1.0), "bias": Param(shape, per, 0.0)}
 
 
+def _like(x: Any, statistic: Any) -> Any:
+    """For one example, so that its gradient sums over that axis too. XLA for CPUs is otherwise four
+    times as slow on it."""
+    alone = statistic.shape == (1, x.shape[1], 1) and x.shape[2] == 1
+    return lax.broadcast_in_dim(statistic.ravel(), x.shape, [1]) if alone else statistic
+
+
 def normalised(x: Node, epsilon: float, params: dict[str, Param], mean_of: Any) -> Primitive:
     """(x − mean) / √(variance + epsilon) × scale + bias
 
@@ -35,10 +42,11 @@ def normalised(x: Node, epsilon: float, params: dict[str, Param], mean_of: Any) 
         return statistic if 1 in (each, statistic.shape[1]) else jnp.repeat(statistic, each, 1)
 
     def rescale(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
-        return (x - spread(mean)) * (spread(lax.rsqrt(variance + epsilon)) * scale) + bias
+        factor = spread(lax.rsqrt(variance + epsilon)) * scale
+        return (x - _like(x, spread(mean))) * _like(x, factor) + bias
 
     squares = Rows(
-        lambda x, mean: (x - spread(mean)) ** 2, x, mean, vectors=vectors[:1], finite=True
+        lambda x, mean: (x - _like(x, spread(mean))) ** 2, x, mean, vectors=vectors[:1], finite=True
     )
     options: Any = {"params": params, "vectors": vectors, "finite": bool(vectors), "keeps": "sums"}
     return Rows(rescale, x, mean, mean_of(squares, "var"), **options)
