@@ -34,7 +34,7 @@ def _kernels(block: Block) -> Iterator[_Kernel]:
         reads = set().union(*(behind.get(x, {x}) for x in op.inputs))
         kinds = readers[op.outputs[0]]
         fuses = all(kind in _FUSED or kind.startswith("reduce_") for kind in kinds)
-        bias = 1.1 if op.kind in ("add", "sub") else 1  # each reader adds a small one again
+        bias = 1.1 if op.kind == "add" else 1  # each reader adds a bias again
         small = sum(x.nbytes for x in reads) <= bias * op.outputs[0].nbytes
         fuses = fuses and op.kind in _FUSED and (len(kinds) == 1 or small)
         if op.kind == "barrier":

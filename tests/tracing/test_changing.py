@@ -1,5 +1,8 @@
 """Other indices of the same shapes are only other tables."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,3 +122,16 @@ def test_looking_up_other_ids_needs_no_new_program():
             ids = np.random.default_rng(seed).integers(0, 500, (64, 10))
             assert_same(split(table, ids), jnp.tanh(table[ids]).sum(1))
     assert len(names) <= 3
+
+
+@pytest.mark.parametrize("function", [energy, looped])
+def test_old_tables_are_let_go_at_once(function):
+    split, tables = pt.split(function, 2), []
+    gc.disable()
+    try:
+        for seed in range(12):
+            split(X, *graph(N, seed=seed))
+            tables.append(weakref.ref(split.plan(X, *graph(N, seed=seed))._program))
+        assert sum(each() is not None for each in tables) <= 4 + 3  # with those that were compiled
+    finally:
+        gc.enable()

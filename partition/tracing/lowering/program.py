@@ -1,6 +1,8 @@
 """Traced code as one `shard_map` program, which takes and gives ordinary arrays."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -23,10 +25,24 @@ from partition.tracing.reading.folding import Folder
 AnyMesh = Mesh | AbstractMesh
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Lowering makes so many objects that Python would spend most of its time looking for cycles
+    among all of JAX's."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Program:
     """An input that is `fed` comes from the host, with each row at its owner already. Other inputs
     and all results are sharded as XLA would, so a result can be the next call's input as it is."""
 
+    @_without_collecting()
     def __init__(
         self,
         body: Body,
@@ -61,8 +77,10 @@ class Program:
         }
         self.tables = {local: table for local, table in b.tables.items() if local in used}
         self.fed = {i for i, x in self.inputs.items() if fed[i] and x.axis is not None}
+        vars(b).clear()  # a loop's operation refers to it, and that cycle would keep its arrays
 
     @cached_property
+    @_without_collecting()
     def signature(self) -> tuple[Any, ...]:
         """Equal for programs of one function that differ only in the values of their tables."""
         numbers: dict[Local, int] = {}
