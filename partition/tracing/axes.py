@@ -70,7 +70,7 @@ class Chooser:
 
     def choose(self, devices: int) -> Choice:
         chosen, tried = Choice({}, {}), set[tuple[Equation, bool]]()
-        for sign, e in self._seeds() if devices > 1 else ():
+        for sign, e in self._seeds():
             if e in chosen.ways or (e, sign is Sign.NONE) in tried:
                 continue
             starts = [x for x in self._ways[e] if x.sign == sign or sign >= Sign.SHIFT]

@@ -2,7 +2,7 @@
 they follow the user's own rules."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from partition.hardware.presets import Hardware
 from partition.kernels.forms import linear
 from partition.kernels.tangents import moves, with_tangent
-from partition.runtime.mesh.devices import PART, REPLICA, along
+from partition.runtime.mesh.devices import PART, REPLICA, along, hardware_here
 from partition.tracing.function import Function, is_readable, is_traced
 from partition.tracing.lowering.program import AnyMesh
 from partition.tracing.reading.code import Equation
 from partition.tracing.reading.reader import obstacle
+
+_hardware = cache(hardware_here)
 
 
 def abstract(x: Any) -> Any:
@@ -36,7 +39,7 @@ class Flat:
 
     def __init__(self, closed: Any) -> None:
         self.closed = closed
-        self._functions: dict[tuple[int, ...], Function] = {}
+        self._functions: dict[tuple[Any, ...], Function] = {}
         self._derivatives: dict[tuple[int, ...], Flat] = {}
 
     @classmethod
@@ -54,10 +57,12 @@ class Flat:
     def obstacle(self) -> Equation | None:
         return obstacle(self.closed.jaxpr)
 
-    def function(self, arguments: Sequence[Any], devices: int) -> Function:
-        readable = [*map(is_readable, arguments)]
-        if (key := (devices, *readable)) not in self._functions:
-            self._functions[key] = Function(self.closed, readable, devices)
+    def function(
+        self, arguments: Sequence[Any], devices: int, hardware: Hardware | None = None
+    ) -> Function:
+        readable, hardware = [*map(is_readable, arguments)], hardware or _hardware()
+        if (key := (devices, hardware, *readable)) not in self._functions:
+            self._functions[key] = Function(self.closed, readable, devices, hardware)
         return self._functions[key]
 
     def __call__(

@@ -1,11 +1,13 @@
 """What a call of traced code costs. Bytes are counted; memory and time are predicted."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from partition.hardware.presets import Hardware, share_of_a_host
 from partition.planning.cost.seconds import Seconds, transfer_seconds
+from partition.tracing.blocks import block_bytes
 from partition.tracing.lowering.operations import Block, Local, Operation
 from partition.tracing.lowering.program import Program
 from partition.tracing.ways.rows import ELEMENTWISE
@@ -52,8 +54,10 @@ def _temporary(block: Block) -> int:
     live, most, made, ends = 0, 0, set[Local](), set(block.outputs)
     for op, reads in kernels:
         own = [y for y in op.outputs if y not in ends]
+        ends_too = op.kind != "blocks"  # whose sums grow where they lie
         inner = max(
-            (_temporary(x) + sum(y.nbytes for y in x.outputs) for x in op.blocks), default=0
+            (_temporary(x) + ends_too * sum(y.nbytes for y in x.outputs) for x in op.blocks),
+            default=0,
         )
         live += sum(y.nbytes for y in own)
         last = (x for x in reads if x in made and left[x] == 1)  # which the result may overwrite
@@ -84,14 +88,16 @@ def memory(program: Program, donated: Sequence[bool]) -> dict[str, int]:
 
 
 def seconds(
-    block: Block, devices: int, hardware: Hardware, times: int = 1
+    block: Block, devices: int, hardware: Hardware, times: int = 1, most: float = math.inf
 ) -> Iterator[tuple[Operation, Seconds]]:
-    """Of each operation that is not fused into another. Nothing overlaps."""
+    """Of each operation that is not fused into another. Nothing overlaps. In a loop over blocks,
+    it touches at `most` a block's bytes of any array."""
     share = share_of_a_host(hardware, devices)
     for op, reads in _kernels(block):
         for inner in op.blocks:
-            yield from seconds(inner, devices, hardware, times * op.times)
-        touched = sum(x.nbytes for x in (*reads, *op.outputs)) * (not op.blocks)
+            limit = block_bytes(hardware) if op.kind == "blocks" else most
+            yield from seconds(inner, devices, hardware, times * op.times, limit)
+        touched = sum(min(x.nbytes, most) for x in (*reads, *op.outputs)) * (not op.blocks)
         waits = [transfer_seconds(x, devices, hardware) for x in op.transfers]
         once = (
             op.flops / (share * hardware.flops),

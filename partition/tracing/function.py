@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from partition.hardware.presets import Hardware
 from partition.ir.slots import sharded
 from partition.runtime.mesh.devices import shares_threads, spans_processes, to_host
 from partition.runtime.mesh.processes import check_same
-from partition.tracing.axes import Chooser
+from partition.tracing.axes import Choice, Chooser
+from partition.tracing.blocks import choose_blocks
 from partition.tracing.lowering.program import AnyMesh, Program
 from partition.tracing.lowering.room import Room
 from partition.tracing.owners import Owners
@@ -43,10 +45,16 @@ def _numpy(x: Any, dtype: Any) -> np.ndarray:
 
 
 class Function:
-    def __init__(self, closed: Any, readable: Sequence[bool], devices: int) -> None:
+    def __init__(
+        self, closed: Any, readable: Sequence[bool], devices: int, hardware: Hardware
+    ) -> None:
         self.closed, self.devices = closed, devices
         reader = Reader(closed, readable)
-        self.body, self.choice = reader.body, Chooser(reader.body, reader.fold).choose(devices)
+        self.body, chooser = reader.body, Chooser(reader.body, reader.fold)
+        self.choice = chooser.choose(max(devices, 2))
+        self.blocks = choose_blocks(self.body, self.choice, devices, hardware)
+        if devices == 1 and not self.blocks:
+            self.choice = Choice({}, {})
         folded = [x.e.inputs[x.folded] for x in self.choice.ways.values() if x.folded is not None]
         origins = {x.origin or 0 for x in folded}
         self._indices = [i for i in range(len(readable)) if any(x >> i & 1 for x in origins)]
@@ -91,6 +99,7 @@ class Cut:
     ) -> None:
         self.indices, self._fold, self.owners, self.room = indices, fold, owners, room
         self._body, self._choice, self._devices = function.body, function.choice, function.devices
+        self._blocks = function.blocks
         self._weak = [x.weak_type for x in function.closed.out_avals]
         self._layouts, self._compiled = owners.layouts(room), function._compiled
         self._programs: dict[tuple[bool, ...], Program] = {}
@@ -110,7 +119,7 @@ class Cut:
         pairs = zip([*arguments, *constants], self._irregular, strict=True)
         fed = tuple(irregular and not traced and _on_host(x) for x, irregular in pairs)
         if fed not in self._programs:
-            given = self._body, self._choice, self._layouts, self._fold, self._devices
+            given = self._body, self._choice, self._blocks, self._layouts, self._fold, self._devices
             self._programs[fed] = Program(*given, self.room, fed)
         return self._programs[fed]
 

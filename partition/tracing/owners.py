@@ -36,7 +36,7 @@ class Owners:
         self, ways: Iterable[Way], fold: Folder, devices: int, before: "Owners | None"
     ) -> None:
         ways, self._devices, self._first = list(ways), devices, before is None
-        self._links = _distinct(ways, fold)
+        self._links = _distinct(ways, fold) if devices > 1 else []
         self._lengths = {x.shape[a] for way in ways for x, a in divided(way)}
         self._grids = {x.shape[a] for way in ways if way.windowed for x, a in divided(way)}
         self._changing = _reached(self._links) - self._grids

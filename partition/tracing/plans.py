@@ -38,7 +38,9 @@ class SplitPlan:
         self.name, self._calls, self.devices, self.hardware = name, calls, devices, hardware
         self._obstacle = devices > 1 and calls[0][0].obstacle
         self._programs = [
-            flat.function(xs, 1 if self._obstacle else devices).cut(xs).program(xs, len(calls) > 1)
+            flat.function(xs, 1 if self._obstacle else devices, hardware)
+            .cut(xs)
+            .program(xs, len(calls) > 1)
             for flat, xs, _ in calls
         ]
         self._program = self._programs[-1]
@@ -85,6 +87,7 @@ class SplitPlan:
             "capacity_bytes": capacity,
             "fits": sum(memory.values()) <= capacity,
             "whole": self._whole(),
+            "block_rows": self._program.blocks and self._program.blocks.rows,
             "copied_bytes": self._program.copied_bytes,
             "axes": [
                 {"length": n, "slabs": x.in_slabs, "imbalance": x.table.size / n}

@@ -2,13 +2,14 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh
 
 from partition.errors import UsageError, whole_number
@@ -17,9 +18,11 @@ from partition.planning.settings import MOST_DEVICES
 from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import PART, hardware_here, part_mesh
 from partition.runtime.mesh.processes import compile_alike
+from partition.tracing.blocks import may_pay
 from partition.tracing.calling import Flat, abstract
 from partition.tracing.function import is_traced
 from partition.tracing.plans import SplitPlan
+from partition.tracing.ways.indexing import LONGEST_TABLE
 
 _KEPT_TRACES = 32
 
@@ -29,6 +32,27 @@ class _Call(NamedTuple):
     arguments: list[Any]
     donated: list[bool]
     results: Any  # the structure of their tree
+
+
+class _LargeError(Exception):
+    """On one device, a function may be worth running in blocks."""
+
+
+def _has_large_rows(jaxpr: Any) -> bool:
+    def walk(jaxpr: Any) -> Iterator[Any]:
+        for e in jaxpr.eqns:
+            yield e
+            for inner in jaxprs_in_params(e.params):
+                yield from walk(inner)
+
+    equations = [*walk(jaxpr)]
+    reads = (e for e in equations if e.primitive.name.startswith(("gather", "scatter")))
+    lengths = {n for e in reads for n in e.invars[1].aval.shape[:-1] if n > LONGEST_TABLE}
+    values = (y.aval for e in equations for y in e.outvars)
+    sizes = (
+        y.size * y.dtype.itemsize for y in values if lengths.intersection(getattr(y, "shape", ()))
+    )
+    return may_pay(max(sizes, default=0), hardware_here())
 
 
 class Split:
@@ -48,6 +72,15 @@ class Split:
         self._jitted = jax.jit(function, donate_argnums=donate_argnums, **options)  # type: ignore[call-overload]
         self._flat = lru_cache(_KEPT_TRACES)(Flat)
 
+        def alone(*args: Any, **kwargs: Any) -> Any:
+            """JAX traces it only for new shapes, so other calls cost what those of `jit` do."""
+            if _has_large_rows(self._jitted.trace(*args, **kwargs).jaxpr.jaxpr):
+                raise _LargeError
+            return self._jitted(*args, **kwargs)
+
+        alone = update_wrapper(alone, function, updated=())
+        self._alone = jax.jit(alone, donate_argnums=donate_argnums, **options)  # type: ignore[call-overload]
+
     @property
     def devices(self) -> int:
         return self._devices or jax.device_count()
@@ -56,12 +89,15 @@ class Split:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.devices == 1:
-            return self._jitted(*args, **kwargs)
+        if self.devices == 1 and self._alone:
+            try:
+                return self._alone(*args, **kwargs)
+            except _LargeError:
+                self._alone = None
         mesh, call = part_mesh(self.devices), self._trace(args, kwargs)
         # Under a mesh of the user's own, a trace is bound to that mesh's devices.
         meshed = not jax.sharding.get_abstract_mesh().empty
-        if call.flat.obstacle or (meshed and any(map(is_traced, call.arguments))):
+        if self._is_plain(call, None) or (meshed and any(map(is_traced, call.arguments))):
             return self._jitted(*args, **kwargs)
         compile_alike()
         with ExitStack() as stack:
@@ -81,16 +117,22 @@ class Split:
         """The program, for the compiler's figures. Its `hardware` need not be there."""
         call, platform = self._trace(args, kwargs), jax.default_backend()
         wanted = platform_of(self._hardware) if self._hardware else platform
-        if call.flat.obstacle or (self.devices == 1 and wanted == platform):
+        if call.flat.obstacle or (wanted == platform and self._is_plain(call, self._hardware)):
             return self._jitted.trace(*args, **kwargs).lower()
         mesh: Any = AbstractMesh((self.devices,), (PART,))
         if self._hardware and wanted != platform:
             mesh = absent_mesh(self._hardware, self.devices) or mesh
         elif self.devices <= jax.device_count():
             mesh = part_mesh(self.devices)
-        cut = call.flat.function(call.arguments, self.devices).cut(call.arguments)
+        cut = call.flat.function(call.arguments, self.devices, self._hardware).cut(call.arguments)
         traced = cut.runner(mesh, call.arguments, call.donated).trace()
         return traced.lower(lowering_platforms=(wanted.replace("gpu", "cuda"),))
+
+    def _is_plain(self, call: _Call, hardware: Hardware | None) -> bool:
+        """Whether it runs as under `jax.jit`."""
+        if call.flat.obstacle or self.devices > 1:
+            return bool(call.flat.obstacle)
+        return not call.flat.function(call.arguments, 1, hardware).blocks
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         numbers = {i % len(args) for i in self._static[0] if -len(args) <= i < len(args)}

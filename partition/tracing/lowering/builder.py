@@ -62,6 +62,18 @@ class Builder:
         yield self.operations
         self.operations, self._made, self.equation, self.gathered = around
 
+    @contextmanager
+    def rows_as(self, block: Slots, real: Local) -> Iterator[None]:
+        """For the body of a loop over blocks of one axis, of which those rows are `real`."""
+        layouts, self._layouts = self._layouts, {**self._layouts, block.length: block}
+        self.known[id(block.real)] = real, block.real
+        yield
+        self._layouts = layouts
+
+    def full(self, like: Var, fill: Any) -> Local:
+        run = partial(jnp.full, like.shape, fill, like.dtype)
+        return self.emit("broadcast_in_dim", run, [], Local(like.shape, like.dtype))
+
     def emit(
         self,
         kind: str,

@@ -10,6 +10,8 @@ from jax import lax
 
 from partition.runtime.mesh.devices import PART
 from partition.tracing.axes import LARGE, Choice
+from partition.tracing.blocks import Blocks, Loop
+from partition.tracing.lowering.blocks import lower_loop
 from partition.tracing.lowering.builder import FEW_ROWS, Builder
 from partition.tracing.lowering.operations import Block, Local
 from partition.tracing.reading.code import Body, Equation
@@ -56,6 +58,13 @@ class Lowering:
                 (self._choice.ways.get(e) or Way(e, [None] * len(e.values))).lower(b)
             if len(b.operations) > before:
                 self._report(e)
+
+    def in_blocks(self, blocks: Blocks) -> None:
+        for item in blocks.order:
+            if isinstance(item, Loop):
+                lower_loop(self._b, self._choice, blocks, item, self._report)
+            else:
+                self.equations([item])
 
     def _report(self, e: Equation) -> None:
         axes, whole = self._choice.axes, self._b.gathered

@@ -15,6 +15,7 @@ from partition.ir.moves import Transfer
 from partition.ir.slots import Slots, sharded
 from partition.runtime.mesh.devices import PART, along
 from partition.tracing.axes import Choice
+from partition.tracing.blocks import Blocks
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.control import Lowering
 from partition.tracing.lowering.operations import Block, Held, Local, replaced
@@ -47,6 +48,7 @@ class Program:
         self,
         body: Body,
         choice: Choice,
+        blocks: Blocks | None,
         layouts: Mapping[int, Slots],
         fold: Folder,
         devices: int,
@@ -65,7 +67,8 @@ class Program:
         for x, (_, axis, _) in entering.items():
             if axis is not None:
                 b.held[x] = Held(b.get(x, axis), axis, b.slots(x.shape[axis]))
-        Lowering(b, choice).equations(body.equations)
+        lowering, self.blocks = Lowering(b, choice), blocks
+        lowering.in_blocks(blocks) if blocks else lowering.equations(body.equations)
         b.equation = None
         self.results = [self._leaving(b, y) for y in body.outputs]
         ends = zip(body.outputs, self.results, strict=True)

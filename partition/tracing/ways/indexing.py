@@ -13,10 +13,10 @@ from partition.ir.slots import Slots, of_lists
 from partition.kernels.varying import vary_alike
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.operations import Held, Local
-from partition.tracing.reading.code import Equation
+from partition.tracing.reading.code import Equation, Var
 from partition.tracing.reading.folding import Folder
 from partition.tracing.reading.rewrites import COMBINE
-from partition.tracing.ways.way import Link, Sign, Way, identity, over_devices
+from partition.tracing.ways.way import Link, Sign, Stages, Way, identity, over_devices
 
 # An axis this short, such as that of the chemical elements, is a table that every device keeps.
 LONGEST_TABLE = 128
@@ -162,20 +162,41 @@ class _Gather(Way):
             b.known[key] = b.table(np.moveaxis(table, 1, 1 + self.along)), positions
         return b.known[key][0]
 
+    @property
+    def rows(self) -> int:
+        return self.e.inputs[1].shape[self.along]
+
+    @property
+    def by_rows(self) -> list[tuple[Var, int]]:
+        return [(x, self.axes[2] or 0) for x in self.e.inputs[2:]]
+
     def lower(self, b: Builder) -> None:
+        self.stages(b).at_once()
+
+    def stages(self, b: Builder) -> Stages:
         x, indices, y = self.e.values
         work = b.slots(indices.shape[self.along])
         positions, pieces = b.buffer(x, self.axis, self._wanted(b, work))
-        inputs = [b.joined(self.axis, pieces), self._table(b, work, positions)]
+        buffer = b.joined(self.axis, pieces)
         mode: dict[str, Any] = {"mode": lax.GatherScatterMode.CLIP} if self.access.clips else {}
-        b.bind(inputs, [b.define(y, self.axes[2])], **_NO_PROMISES, **mode)
+
+        def step(_: Any, table: Local) -> None:
+            b.bind([buffer, table], [b.define(y, self.axes[2])], **_NO_PROMISES, **mode)
+
+        return Stages(None, self._table(b, work, positions), self.along, step)
 
 
 class _Scatter(_Gather):
     """Sums are made where the updates lie, so that one row travels for each site of a halo.
     Other updates go to the owners of their sites, in their order."""
 
-    def lower(self, b: Builder) -> None:
+    adds_up = True
+
+    @property
+    def rows(self) -> int:
+        return super().rows if _name(self.e) in _SUMS else 0
+
+    def stages(self, b: Builder) -> Stages:
         (x, indices, updates, y), a = self.e.values, self.axis
         work, slots, how = (
             b.slots(indices.shape[self.along]),
@@ -200,35 +221,46 @@ class _Scatter(_Gather):
             fill = np.array(identity(how or "", x.dtype), x.dtype)
             run = partial(lax.pad, padding_value=fill, padding_config=widths)
             own = b.emit("pad", run, [own], own.resized(a, slots.size + extra))
-        inputs = [own, self._table(b, work, halo.positions), b.get(updates, self.axes[2], work)]
-        sums = Local(own.shape, y.dtype)
-        b.bind(inputs, [sums], mode=_DROP, **_NO_PROMISES)
-        if extra:
-            spans = (0, 0, slots.size), (0, slots.size, slots.size + extra)
-            pieces = [b.joined(a, [sums], [span]) for span in spans]
-            sums = b.send_back(self.e.name[-3:], halo, a, *pieces)
-        b.held[y] = Held(sums, a, slots)
+
+        def step(before: Local, table: Local) -> Local:
+            inputs = [before, table, b.get(updates, self.axes[2], None if how else work)]
+            b.bind(inputs, [sums := Local(own.shape, y.dtype)], mode=_DROP, **_NO_PROMISES)
+            return sums
+
+        def finish(sums: Local) -> None:
+            if extra:
+                spans = (0, 0, slots.size), (0, slots.size, slots.size + extra)
+                pieces = [b.joined(a, [sums], [span]) for span in spans]
+                sums = b.send_back(self.e.name[-3:], halo, a, *pieces)
+            b.held[y] = Held(sums, a, slots)
+
+        return Stages(own, self._table(b, work, halo.positions), self.along, step, finish)
 
 
 class _Spread(Way):
     """Each device scatters its own updates into a whole array, and those are then combined."""
 
+    @property
+    def rows(self) -> int:
+        return self.e.inputs[1].shape[self.axes[1] or 0]
+
     def lower(self, b: Builder) -> None:
+        self.stages(b).at_once()
+
+    def stages(self, b: Builder) -> Stages:
         (x, indices, updates, y), how = self.e.values, _SUMS[_name(self.e)]
         fill = identity(how, x.dtype)
-        start = b.emit(
-            "broadcast_in_dim",
-            partial(jnp.full, x.shape, fill, x.dtype),
-            [],
-            Local(x.shape, x.dtype),
-        )
-        inputs = [
-            start,
-            b.get(indices, self.axes[1], fill=0),
-            b.get(updates, self.axes[2], fill=fill),
-        ]
-        b.bind(inputs, [own := Local(y.shape, y.dtype)], **_NO_PROMISES)
-        b.emit("add", COMBINE[_name(self.e)], [b.whole(x), over_devices(b, how, own)], b.define(y))
+
+        def step(before: Local, _: Any) -> Local:
+            rows = b.get(indices, self.axes[1], fill=0), b.get(updates, self.axes[2], fill=fill)
+            b.bind([before, *rows], [own := Local(y.shape, y.dtype)], **_NO_PROMISES)
+            return own
+
+        def finish(own: Local) -> None:
+            inputs = [b.whole(x), over_devices(b, how, own)]
+            b.emit("add", COMBINE[_name(self.e)], inputs, b.define(y))
+
+        return Stages(b.full(x, fill), None, 0, step, finish)
 
 
 @dataclass

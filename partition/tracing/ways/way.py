@@ -1,9 +1,10 @@
 """A way names one axis of some of an equation's values, along which those are divided."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 
 from partition.tracing.lowering.builder import Builder
 from partition.tracing.lowering.operations import Held, Local, replaced
-from partition.tracing.reading.code import Equation
+from partition.tracing.reading.code import Equation, Var
 from partition.tracing.reading.folding import Folder
 
 Axes = Sequence[int | None]
@@ -40,6 +41,19 @@ class Link(NamedTuple):
     changes: bool = False  # whether its indices follow from a call's arguments
 
 
+class Stages(NamedTuple):
+    """An equation's work, such that the middle can run on one block of rows after another."""
+
+    start: Local | None  # of its sums, if it makes any
+    table: Local | None  # of its indices
+    axis: int  # of the table's rows
+    step: Callable[[Any, Any], Any]  # from the sums so far and the table, to the next sums
+    finish: Callable[[Local], None] = lambda _: None  # given the last sums
+
+    def at_once(self) -> None:
+        self.finish(self.step(self.start, self.table))
+
+
 @dataclass
 class Way:
     """Each row of the results follows from the same row of the operands. `axes` are for the
@@ -57,6 +71,25 @@ class Way:
     @property
     def sums(self) -> bool:
         return self.axes[-1] is None
+
+    @property
+    def rows(self) -> int:
+        """The length of the axis along which it can run in blocks, or 0."""
+        plain = type(self) is Way and not self.sums
+        return self.e.outputs[-1].shape[self.axes[-1] or 0] if plain else 0
+
+    @property
+    def by_rows(self) -> list[tuple[Var, int]]:
+        """The operands that it then reads block by block, with their axes."""
+        return [(x, a) for x, a in zip(self.e.inputs, self.axes, strict=False) if a is not None]
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether its result is then a sum over the blocks."""
+        return self.sums
+
+    def stages(self, b: Builder) -> Stages:
+        return Stages(None, None, 0, lambda *_: self.lower(b))
 
     def links(self, fold: Folder) -> Iterator[Link]:
         yield from ()
@@ -80,14 +113,28 @@ class Total(Way):
 
     how: str = "sum"
 
+    @property
+    def rows(self) -> int:
+        (x, axis), *_ = self.by_rows
+        exact = self.how == "sum" and self.e.outputs[0].dtype.itemsize >= 4
+        return x.shape[axis] if type(self) is Total and exact else 0
+
+    def _own(self, b: Builder) -> Local:
+        inputs, (y,) = self.operands(b, identity(self.how, self.e.inputs[0].dtype)), self.e.outputs
+        b.bind(inputs, [own := Local(y.shape, y.dtype)], flops(self.e, inputs, own))
+        return own
+
+    def _finish(self, b: Builder, own: Local) -> None:
+        b.held[self.e.outputs[0]] = Held(over_devices(b, self.how, own))
+
     def lower(self, b: Builder) -> None:
-        (y,) = self.e.outputs
-        inputs, own = (
-            self.operands(b, identity(self.how, self.e.inputs[0].dtype)),
-            Local(y.shape, y.dtype),
-        )
-        b.bind(inputs, [own], flops(self.e, inputs, own))
-        b.held[y] = Held(over_devices(b, self.how, own))
+        self._finish(b, self._own(b))
+
+    def stages(self, b: Builder) -> Stages:
+        def step(sums: Local, _: Any) -> Local:
+            return b.emit("add", jnp.add, [sums, self._own(b)], Local(sums.shape, sums.dtype))
+
+        return Stages(b.full(self.e.outputs[0], 0), None, 0, step, partial(self._finish, b))
 
 
 def over_devices(b: Builder, how: str, own: Local) -> Local:
@@ -111,7 +158,7 @@ def identity(how: str, dtype: Any) -> Any:
     return (np.inf if infinite else float(jnp.finfo(dtype).max)) * (-1 if how == "max" else 1)
 
 
-def flops(e: Equation, inputs: Sequence[Local], result: Local) -> float:
+def flops(e: Equation, inputs: Sequence[Local | Var], result: Local | Var) -> float:
     """Of products. Other operations wait for memory."""
     if e.name == "dot_general":
         terms = math.prod(inputs[0].shape[a] for a in e.params["dimension_numbers"][0][0])
