@@ -20,8 +20,8 @@ class Arrays:
     """
 
     def __init__(self, arrays: Mapping[str, Any], place: str) -> None:
-        listed = any(map(_has_matrices, arrays.values()))
-        self.arrays = {k: _array(f"{place}: {k!r}", x, listed) for k, x in arrays.items()}
+        self.ragged: list[str] = []  # a message for each list, if the model has no GraphInput
+        self.arrays = {name: self._array(f"{place}: {name!r}", x) for name, x in arrays.items()}
         self.place = place
         self.reopen: Callable[[], Any] | None = None
         lengths = {name: x.shape[0] if x.shape else None for name, x in self.arrays.items()}
@@ -29,6 +29,17 @@ class Arrays:
             raise UsageError(
                 f"{place} has arrays of the lengths {lengths}; each needs one row for each example"
             )
+
+    def _array(self, place: str, given: Any) -> Any:
+        if is_sparse(given):
+            return by_rows(given)
+        try:
+            if isinstance(given, list | tuple) and any(map(is_sparse, given[:1])):
+                raise ValueError("it is a list of sparse matrices")
+            return given if is_stored(given) else np.asanyarray(given)
+        except ValueError as error:
+            self.ragged.append(f"{place} is no array ({error}); give examples of one shape")
+            return np.fromiter(given, object, len(given))
 
     def __len__(self) -> int:
         return next(iter(self.arrays.values())).shape[0]
@@ -52,24 +63,6 @@ class Arrays:
         held = {name: x for name, x in self.arrays.items() if name not in mapped}
         held = {name: x if is_sparse(x) else np.asarray(x) for name, x in held.items()}
         return _map_again, (held, mapped, self.place)
-
-
-def _has_matrices(given: Any) -> bool:
-    """Whether it is a list of graphs."""
-    first: Any = given[0] if isinstance(given, list | tuple) and given else None
-    return is_sparse(first) or (np.ndim(first) == 2 and len({*map(np.shape, given)}) > 1)
-
-
-def _array(place: str, given: Any, listed: bool) -> Any:
-    """Beside a list of graphs, the arrays of other lists may differ in shape."""
-    if is_sparse(given):
-        return by_rows(given)
-    if listed and isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
-        return np.fromiter(given, object, len(given))
-    try:
-        return given if is_stored(given) else np.asanyarray(given)
-    except ValueError as error:
-        raise UsageError(f"{place} is no array ({error}); give examples of one shape") from None
 
 
 def require_here(path: Path) -> None:

@@ -31,7 +31,15 @@ class Examples:
     With `labels`, "y" must hold those.
     """
 
-    def __init__(self, source: Source, flow: Dataflow, place: str, labels: Labels | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        flow: Dataflow,
+        place: str,
+        labels: Labels | None,
+        like: "Examples | None" = None,
+    ) -> None:
+        """Its arrays lie on a graph as those of the set that it is `like` do."""
         self.numbering: Numbering | None = None
         if isinstance(source, Libsvm):
             source = source.for_model(flow, labels)
@@ -45,7 +53,10 @@ class Examples:
         if flow.graphs:
             self._source = with_clean_graphs(source, flow, place)
             sample = np.unique(np.linspace(0, len(source) - 1, _SAMPLED).astype(int))
-            self._lists = Lists(flow, place, self._labelled(), self._read(sample), sample)
+            known = (like._lists.places if like else {}) | self._labelled()
+            self._lists: Lists = Lists(flow, place, known, self._read(sample), sample)
+        elif isinstance(source, Arrays) and source.ragged:
+            raise UsageError(source.ragged[0])
         elif given:  # so that a message has the user's own shape
             arrays = self._shaped({name: _outline(x) for name, x in given.items()})
         first = flattened(self[np.arange(1)]).values()

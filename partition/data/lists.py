@@ -31,26 +31,56 @@ def with_clean_graphs(source: Any, flow: Dataflow, place: str) -> Any:
 
 
 class Lists:
-    """Inputs and `labels` lie where the model has them. Any other array lies where it fits in all
-    examples of a `sample`: like the output of its name, or else on sites, or on connections."""
+    """Inputs and `known` arrays lie where they must. Any other lies where it fits in all of a
+    `sample`: like the output of its name, or like another output, or on sites or connections."""
 
     def __init__(
         self,
         flow: Dataflow,
         place: str,
-        labels: Mapping[str, On | None],
+        known: Mapping[str, On | None],
         sample: Mapping[str, Any],
         indices: np.ndarray,
     ) -> None:
         self._flow, self._place = flow, place
-        self._on = {**labels, **{x.name: x.on for x in flow.inputs}}
+        self.places = {**known, **{x.name: x.on for x in flow.inputs}}
         graphs = self._graphs(sample, indices)
         outputs = {"y": flow.outputs} if isinstance(flow.outputs, str) else flow.outputs
-        every = [On(x, connections) for connections in (False, True) for x in flow.graphs.values()]
-        for name in sample.keys() - self._on.keys() - graphs.keys():
-            own = flow.nodes[outputs[name]].on if name in outputs else None
-            places = (x for x in [own, *every] if x and fits(x, graphs[x.graph.name], sample[name]))
-            self._on[name] = next(places, None)
+        every = [flow.nodes[name].on for name in outputs.values()]
+        every += [On(x, connections) for connections in (False, True) for x in flow.graphs.values()]
+        for name in sample.keys() - self.places.keys() - graphs.keys():
+            own, given = flow.nodes.get(outputs.get(name, "")), sample[name]
+            fitting = (
+                x
+                for x in [own.on if own else None, *every]
+                if x and fits(x, graphs[x.graph.name], given)
+            )
+            self.places[name] = on = next(fitting, None)
+            if on and own and not own.on and all(np.shape(x) == own.shape for x in given):
+                self.places[name] = None
+        self._empty: dict[
+            str, np.ndarray
+        ] = {}  # for examples without rows, which may be given as []
+        self._empty = {
+            k: x.values[:0].copy() for k, x in self._listed(sample, graphs, indices).items()
+        }
+
+    def _listed(
+        self, given: Mapping[str, Any], graphs: Mapping[str, Any], indices: np.ndarray
+    ) -> dict[str, Listed]:
+        found = {}
+        for name, x in given.items():
+            if on := self.places.get(name):
+                place = f"{self._place}: {name!r}"
+                if isinstance(x, np.ndarray) and x.ndim == 1 and not x.dtype.hasobject:
+                    raise UsageError(
+                        f"{place} has one number for each example, but must lie on {on}; give a "
+                        "list of arrays, or end the model with GlobalPool and Dense"
+                    )
+                own = read_rows(on, graphs[on.graph.name], x, place, indices)
+                values = own.values if len(own.values) else self._empty.get(name, own.values)
+                found[name] = Listed(values, own.counts, on)
+        return found
 
     def _graphs(self, given: Mapping[str, Any], indices: np.ndarray) -> dict[str, Any]:
         if missing := [name for name in self._flow.graphs if name not in given]:
@@ -64,12 +94,12 @@ class Lists:
     def checked(
         self, given: Mapping[str, Any], indices: np.ndarray, check: Check
     ) -> dict[str, Any]:
-        graphs, listed, arrays = self._graphs(given, indices), dict[str, Listed](), {}
-        for name in (name for name in given if name not in graphs):
-            place, x = f"{self._place}: {name!r}", given[name]
-            if on := self._on.get(name):
-                listed[name] = read_rows(on, graphs[on.graph.name], x, place, indices)
-            arrays[name] = listed[name].values if on else _stacked(x, place)
+        listed = self._listed(given, graphs := self._graphs(given, indices), indices)
+        arrays = {
+            name: listed[name].values if name in listed else _stacked(x, f"{self._place}: {name!r}")
+            for name, x in given.items()
+            if name not in graphs
+        }
 
         def rows_of(name: str) -> Listed | None:
             return listed.get(name) or listed.get(name.removesuffix(" counted"))

@@ -120,7 +120,7 @@ def _undivided(data: Any, place: str) -> Source:
         if isinstance(data[0], list) and len({np.shape(array) for array in data[0]}) > 1:
             raise UsageError(
                 f"{place} has a list of arrays of unequal shapes; give several inputs as a dict by "
-                "their names"
+                "their names, and so too a list of graphs and the values on them"
             )
         x, y = (
             dict(half) if isinstance(half, Mapping) and not is_sparse(half) else {name: half}

@@ -89,7 +89,7 @@ def _restore_arrays(place: str, known: dict[str, Any], saved: dict[str, Any]) ->
         return edges.Weighted(
             *(_restore_arrays(place, known, saved[k]) for k in ("edges", "values"))
         )
-    if (brief := _brief(saved)) not in known:
+    if (brief := saved.get("matrix") or saved["array"]) not in known:
         if "matrix" in saved:
             known[brief] = _restore_edges(place, saved)
         else:
@@ -234,9 +234,11 @@ def _check_same(saved: dict[str, Any], model: Model, place: str) -> None:
 def _facts(description: dict[str, Any]) -> list[str]:
     facts = [
         f"{'sparse ' * ('sparse' in x)}input {x['name']!r} of shape {tuple(x['shape'])}"
-        + (f" on {_brief(x['graph'])}" if "graph" in x else "")
+        if "graph" not in x
+        else f"input {x['name']!r} of {x['shape'][-1]} features on {_brief(x['graph'])}"
         for x in description["inputs"]
     ]
+    typical = any("graph" in x for x in description["inputs"])  # whose sizes do not matter
     for layer in description["layers"]:
         name = layer["arguments"]["name"]
         facts.append(f"{layer['type']} layer {name!r} on {layer['inputs']}")
@@ -247,7 +249,10 @@ def _facts(description: dict[str, Any]) -> list[str]:
         for argument, value in sorted((arguments | layer["arguments"]).items()):
             if argument in WINDOW_SIZES and isinstance(value, list) and len(value) == 1:
                 (value,) = value
-            if argument == "array" and "edges" in value:  # the same as its values in a column
+            if argument == "shape" and typical and "scan" in arguments | layer["arguments"]:
+                value = value[-1:]
+            if argument == "array" and "edges" in value and not _changes(value["edges"]):
+                # The same as its values in a column.
                 value = _brief(value["values"]).replace(" array", "×1 array")
             if argument == "init":
                 facts.append(
@@ -258,9 +263,15 @@ def _facts(description: dict[str, Any]) -> list[str]:
     return [*facts, f"outputs {description['outputs']!r}"]
 
 
+def _changes(saved: dict[str, Any]) -> bool:
+    return saved.get("matrix", "").startswith("<graph")
+
+
 def _brief(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
+    if _changes(graph := value.get("edges", value)):
+        return graph["matrix"].rpartition(", typically")[0][1:]
     if "edges" in value:
         return f"{_brief(value['edges'])} with {_brief(value['values'])}"
     if "function" in value:  # some files have only its name

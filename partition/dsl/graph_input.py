@@ -62,7 +62,8 @@ def place_on_graph(node: Primitive) -> None:
     given = next((x.on for x in node.operands if x.on), None)
     if not (on := On(graph, bool(node.index.edges)) if graph else given):
         return
-    if not node.packs or any(x.per != "layer" for x in node.params.values()):
+    reshaped = not node.is_vector and node.grid != (on.rows,)
+    if reshaped or not node.packs or any(x.per != "layer" for x in node.params.values()):
         raise UsageError(
             f"it needs the same sites in every example, but each has its own {on.graph.name!r}; "
             "use layers with shared weights, such as Linear, and GlobalPool to make a vector"

@@ -70,6 +70,11 @@ def read_graphs(graph: Changing, given: Any, place: str, examples: Any = None) -
         raise UsageError(
             f"{place} has {len(matrices)} matrices for {len(numbers)} indices; give one for each"
         )
+    if any(map(_is_traced, matrices)):
+        raise UsageError(
+            f"{place} is traced, but the host must read it; pass the graphs from outside jit, as "
+            "pt.train does, or use pt.split with lists of edges"
+        )
     if all(map(is_square_csr, matrices)) and _is_clean(found := _joined(graph, matrices)):
         return found
     pairs = zip(matrices, numbers, strict=True)
@@ -128,7 +133,15 @@ def read_rows(on: On, graphs: Graphs, given: Any, place: str, examples: Any = No
             f"{place} has {len(arrays)} arrays for {len(counts)} graphs; give one for each"
         )
     xp = next((x.__array_namespace__() for x in arrays if _is_traced(x)), np)
-    arrays = [*map(xp.asarray, arrays)]
+    for i, number in enumerate(numbers):
+        try:
+            dense = arrays[i].toarray() if hasattr(arrays[i], "toarray") else arrays[i]
+            arrays[i] = xp.asarray(dense)
+        except ValueError:
+            raise UsageError(
+                f"{place} has rows of unequal lengths in example {number}; give each row the "
+                "same features"
+            ) from None
     like = next((x for x in arrays if x.ndim and len(x)), None)
     for x, count, number in zip(arrays, counts.tolist(), numbers, strict=True):
         if x.shape[:1] != (count,):
@@ -154,7 +167,8 @@ def fits(on: On, graphs: Graphs, given: Any) -> bool:
     """Whether that has an array with the right rows for each example."""
     if not isinstance(given, list | tuple | np.ndarray):
         return False
-    return [np.shape(x)[:1] for x in given] == [(n,) for n in graphs.counts(on).tolist()]
+    lengths = [len(x) if isinstance(x, list) else next(iter(np.shape(x)), -1) for x in given]
+    return lengths == graphs.counts(on).tolist()
 
 
 def _each(given: Any, place: str, what: str) -> list[Any]:

@@ -33,6 +33,8 @@ def verdict(summary: Summary, advice: Summary | None = None) -> dict[str, str]:
         split = "Every operation on sites is split."
     else:
         split = "No axis is divided, so a device does all of the work."
+    if rows := summary["block_rows"]:
+        split += f" Connections are worked through in blocks of up to {rows:,}."
     if copied := summary["copied_bytes"]:
         split += (
             f" Every device gets {text.size(copied)} of results, since {summary['devices']:,} "

@@ -83,6 +83,8 @@ class SavedNetwork:
         found, distinct = {}, dict[bytes, Parts]()
         with reading(self._path, _WHAT):
             for index, node in enumerate(self.model.dataflow.layers * (devices == self._devices)):
+                if node.on:  # whose owners are found for each batch
+                    continue
                 owners, homes = self._read(index, _OWNERS), Node(node.name, (node.homes,))
                 parts = Parts(check_owners(str(self._path), homes, owners, devices), devices)
                 found[node.name] = distinct.setdefault(parts.digest, parts)

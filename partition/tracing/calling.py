@@ -76,6 +76,8 @@ class Flat:
         do the results."""
         if not (traced := [i for i, x in enumerate(arguments) if is_traced(x)]):
             return self._run(mesh, arguments, donated, stacked)
+        # A backward pass reads them later, when the caller may have changed them.
+        arguments = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
 
         def every(values: Sequence[Any]) -> list[Any]:
             return [*(dict(enumerate(arguments)) | dict(zip(traced, values, strict=True))).values()]

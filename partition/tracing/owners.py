@@ -42,7 +42,8 @@ class Owners:
         self._changing = _reached(self._links) - self._grids
         self._cuts: dict[int, Slots] = dict(before._cuts) if before else {}
         self._crossing = self._choose()
-        if before and self._crossing <= _WORN * before._crossing + 0.01:
+        chance = 0.8 * (1 - 1 / devices)  # nearly what random owners give
+        if before and self._crossing <= min(_WORN * before._crossing + 0.01, chance):
             self._crossing = before._crossing
         elif before:
             self._cuts = {}
@@ -72,7 +73,7 @@ class Owners:
                 root = self._add_cut(rest)
             layouts[root] = self._cuts[root]
         changing = [x for x in self._links if x.changes and len(x.rows)]
-        return sum(_crossing(x, layouts) / len(x.rows) for x in changing) / max(len(changing), 1)
+        return max((_crossing(x, layouts) / len(x.rows) for x in changing), default=0)
 
     def _slots(self, owners: np.ndarray) -> Slots:
         slots = of_owners(owners, self._devices)

@@ -1,6 +1,6 @@
 """`pt.split` on other people's models, beside `jax.jit` and XLA's own sharding.
 
-    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory] [speed] [planning]
+    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory] [speed] [planning] [blocks]
 
 Nequix is measured only with its published weights. See third_party.py for the libraries.
 """
@@ -31,10 +31,10 @@ NETWORKS = {
 }
 
 parser = argparse.ArgumentParser(description="Measure pt.split.")
-parser.add_argument("parts", nargs="*", default=["memory", "speed", "planning"])
+parser.add_argument("parts", nargs="*", default=["memory", "speed", "planning", "blocks"])
 parser.add_argument("--weights", help="Nequix's, as a .nqx file")
 options = parser.parse_args()
-pt.use_cpu_devices(DEVICES if options.parts != ["speed"] else 1)
+pt.use_cpu_devices(DEVICES if "memory" in options.parts else 1)
 
 
 def training(name: str, *sizes: int) -> tuple[Any, ...]:
@@ -113,6 +113,45 @@ def planning() -> list[bool]:
     return [meets("a minute over that", 60 / taken, 1)]
 
 
-parts = {"memory": memory, "speed": speed, "planning": planning}
+def blocks() -> list[bool]:
+    """Nequix on one device, beside `jax.jit`."""
+    if not options.weights:
+        return []
+    apply, model, graph = third_party.nequix(4, options.weights)
+    both = [wrap(apply) for wrap in (jax.jit, partial(pt.split, devices=1))]
+    firsts, forces = [], []
+    for each in both:
+        start = time.perf_counter()
+        forces.append(np.asarray(each(model, graph)[1]))
+        firsts.append(time.perf_counter() - start)
+    np.testing.assert_allclose(forces[1], forces[0], atol=1e-4 * np.abs(forces[0]).max())
+    theirs, ours = in_turns([lambda f=f: jax.block_until_ready(f(model, graph)) for f in both])
+    print(f"512 atoms: {ours:.1f} s, and {theirs:.1f} s under jax.jit")
+    print(f"the first calls: {firsts[1]:.0f} s, and {firsts[0]:.0f} s under jax.jit")
+
+    def on_forces(model: Any, graph: Any) -> Any:
+        return (apply(model, graph)[1] ** 2).mean()
+
+    step, state = third_party.adam_step(on_forces, model)
+    large = third_party.nequix(8, options.weights)[2]
+
+    def temporary(name: str, function: Any, *arguments: Any) -> list[float]:
+        lowered = (
+            wrap(function).lower(*arguments) for wrap in (jax.jit, partial(pt.split, devices=1))
+        )
+        sizes = [x.compile().memory_analysis().temp_size_in_bytes / 4096e6 for x in lowered]
+        print(f"{name} of 4,096 atoms: {sizes[1]:.3f} MB an atom, and {sizes[0]:.1f} under jax.jit")
+        return sizes
+
+    _, own = temporary("the forces", apply, model, large)
+    plain, trained = temporary("an Adam step on the forces", step, model, state, large)
+    return [
+        meets("speed over jax.jit's", theirs / ours, 1.3),
+        meets("0.25 MB over that of the forces", 0.25 / own, 1),
+        meets("jax.jit's memory over ours in training", plain / trained, 10),
+    ]
+
+
+parts = {"memory": memory, "speed": speed, "planning": planning, "blocks": blocks}
 met = [each for name in options.parts for each in parts[name]()]
 raise SystemExit(not all(met))

@@ -154,6 +154,14 @@ def test_it_is_saved_and_loaded_on_other_devices(tmp_path):
         net.export(tmp_path / "net.jax")
 
 
+@pytest.mark.parametrize("make", [every_layer, looped])
+def test_it_opens_with_another_typical_graph(make, tmp_path):
+    net = network(make(GRAPH), 2)
+    net.save(tmp_path)
+    loaded = pt.load(tmp_path, devices=2, model=make(pt.GraphInput(ring(77))))
+    assert_same(loaded.get_weights(), net.get_weights())
+
+
 def test_a_plan_has_a_halo_only_for_large_examples(tmp_path):
     def halo(sites, batch):
         layers = pt.plan(classifier(pt.GraphInput(ring(sites))), 4, batch).summary()["layers"]
@@ -171,6 +179,8 @@ LOOP = pt.GraphInput(sparse.eye_array(30), "loop")  # with as many connections a
     ("make", "message"),
     [
         (lambda: pt.Dense(2)(X), "same sites in every example.*GlobalPool"),
+        (lambda: pt.Reshape((5, 6, 3))(X), "same sites in every example"),
+        (lambda: pt.Add()(X, pt.Gather(GRAPH)(X)), "pt.Gather and pt.Aggregate"),
         (lambda: pt.Conv(2, 3)(X), "same sites in every example"),
         (lambda: pt.Sparse(2, GRAPH)(X), "same sites in every example"),
         (lambda: pt.BatchNorm(per_site=True)(X), "same sites in every example"),
@@ -205,6 +215,7 @@ def changed(name, number, value):
         (changed("graph", 2, sparse.eye_array(3, 4)), "of example 2 has 3 rows and 4 columns"),
         (changed("graph", 0, MATRICES[0] * np.inf), "of example 0 has inf"),
         (DATA | {"x": [x[:, :2] for x in DATA["x"]]}, "takes 3 features"),
+        (changed("x", 0, [[1, 2, 3]] * 8 + [[1]]), "unequal lengths in example 0"),
         (DATA | {"x": DATA["x"][:2]}, "2 arrays for 3 graphs"),
         (DATA | {"graph": MATRICES[0]}, "give a list"),
         (DATA | {"u": DATA["u"][:2]}, "equally many examples"),

@@ -115,6 +115,26 @@ def test_a_gradient_around_it_takes_other_graphs_too():
     assert len(names) <= 6
 
 
+def test_a_backward_pass_sees_the_arrays_of_its_own_call():
+    def total(function, x):
+        ends, found = np.zeros((2, E), np.int32), 0
+        for seed in range(2):
+            ends[:] = random_graph(seed)
+            found += function(x, *ends)
+        return found
+
+    expected = sum(jax.grad(energy)(X, *random_graph(seed)) for seed in range(2))
+    assert_same(jax.grad(total, 1)(pt.split(energy, 2), X), expected)
+
+
+def test_owners_from_a_random_graph_are_not_kept_for_a_good_one():
+    split = pt.split(energy, 4)
+    for seed in range(2):
+        split(X, *random_graph(seed))
+    plans = (f.plan(X, *graph(N)).summary() for f in (split, pt.split(energy, 4)))
+    assert next(plans)["needed_bytes"] < 2 * next(plans)["needed_bytes"]
+
+
 def test_looking_up_other_ids_needs_no_new_program():
     table, split = normal(500, 8), pt.split(lambda w, ids: jnp.tanh(w[ids]).sum(1), 4)
     with compilations("split") as names:

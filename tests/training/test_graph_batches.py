@@ -131,6 +131,7 @@ def test_it_resumes_on_other_devices_with_batch_statistics(tmp_path):
             "nan in example 2",
         ),
         ({"graph": [*MATRICES[:4], "g.npz"]}, "'graph' of example 4 is 'g.npz'"),
+        ({"y": np.arange(5.0)}, "one number for each example.*GlobalPool"),
         ({"notes": [np.ones(i) for i in range(5)]}, "'notes' has arrays of unequal shapes"),
     ],
 )
@@ -145,3 +146,34 @@ def test_labels_for_whole_graphs_may_be_lists_and_graphs_of_one_size_a_stack():
     run = pt.train(classifier(GRAPH), data, batch_size=4, epochs=1, test_data=data)
     right = run.network.predict(data).argmax(1) == np.arange(4) % 2
     assert run.history[0]["test_accuracy"] == right.mean()
+
+
+def test_a_run_resumes_with_another_typical_graph(tmp_path):
+    data, options = DATA | {"y": np.arange(5) % 2}, {"devices": 2, "batch_size": 5}
+    pt.train(classifier(pt.GraphInput(ring(7))), data, epochs=1, out=tmp_path, **options)
+    resumed = pt.train(classifier(GRAPH), data, epochs=2, out=tmp_path, resume=True, **options)
+    whole = pt.train(classifier(GRAPH), data, epochs=2, **options)
+    assert_same(resumed.network.get_weights(), whole.network.get_weights())
+
+
+def test_the_arrays_of_ones_own_loss_lie_where_the_outputs_do():
+    """Each graph has three sites and three connections, and is given as a dense matrix."""
+    e, cycle = GRAPH.connections(1), np.roll(np.eye(3), 1, 0)
+    outputs = {"links": pt.Linear(1)(e), "dipole": pt.Dense(3)(pt.GlobalPool()(X))}
+    data = {"graph": [cycle] * 2, "x": np.ones((2, 3, 3)), "e": np.ones((2, 3))}
+    data |= {"dipole": np.ones((2, 3)), "weights": np.ones((2, 3))}
+
+    def loss(net, batch):
+        y = net(batch)
+        on_links = batch["graph"].mean(batch["weights"] * y["links"][:, 0] ** 2)
+        return on_links + ((y["dipole"] - batch["dipole"]) ** 2).mean(1)
+
+    run = pt.train(pt.Model([GRAPH, X, e], outputs), data, loss=loss, epochs=2, batch_size=2)
+    assert run.history[1]["loss"] < run.history[0]["loss"]
+
+
+def test_an_example_without_rows_may_be_given_as_empty_lists():
+    data = {name: [DATA[name][i] for i in (3, 0)] for name in ("graph", "x")}
+    data |= {"x": [[], data["x"][1]], "y": [[], VALUES[0]]}
+    kernel = one_step(MODEL, data, loss="squared_error", batch_size=1)[1]
+    np.testing.assert_allclose(kernel, START - READ[0].T @ (READ[0] @ START - VALUES[0]) / 9, 1e-4)

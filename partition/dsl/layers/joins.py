@@ -73,6 +73,8 @@ class Add(Layer):
 
     def _expand(self, *sources: Node) -> Primitive:
         rows, vectors = _beside(sources)
+        if any(x.on for x in rows):
+            _shape_of(rows, 1)
         if len({x.shape for x in rows}) > 1 or len({*_widths(sources, vectors)}) > 1:
             same_size = len({math.prod(x.shape) for x in sources}) == 1
             how = (

@@ -163,5 +163,5 @@ class Packer:
         rows = near[0][:2] if near else rows + (first + np.arange(2) - rows) % kinds
         rounds, held = known[-1].rounds if known else Rounds(), cuts[0].held.widened(rows[0])
         rounds = rounds.grown(messages, held, generous=True, may_join=False)
-        known.append(Sizes(int(rows[0]), int(rows[1]), rounds))
-        return known[-1]
+        known.append(new := Sizes(int(rows[0]), int(rows[1]), rounds))
+        return new

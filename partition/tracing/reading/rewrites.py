@@ -37,6 +37,8 @@ def rewritten(e: Equation, fold: Folder) -> Rewrite:
         return lambda *xs: xs
     if e.name in _DEFINED:
         return partial(e.primitive.impl, **p)
+    if e.name == "call_hi_primitive":  # which newer versions of JAX expand only when they compile
+        return partial(e.primitive.to_lojax, **p)
     match e.name.replace("_", "-"):
         case "concatenate" if not all(x.size for x in e.inputs):
             return lambda *xs: lax.concatenate([x for x in xs if x.size], p["dimension"])

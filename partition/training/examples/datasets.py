@@ -106,7 +106,7 @@ def open_datasets(
     metrics, numbering = [head.metrics for head in heads.values()], examples.numbering
     training_loss, validation = loss_of(examples), None
     if (source := _validation_source(data, options, numbering)) is not None:
-        held = Labelled(source, flow, "the validation data", labels)
+        held = Labelled(source, flow, "the validation data", labels, examples)
         validation = Validation(held, loss_of(held), metrics)
     elif options.needs_validation:
         raise UsageError(

@@ -37,10 +37,15 @@ class Labelled(Examples):
     """Examples with `labels` for some of the model's outputs."""
 
     def __init__(
-        self, source: Source, flow: Dataflow, place: str, labels: Mapping[OutputName, Labels]
+        self,
+        source: Source,
+        flow: Dataflow,
+        place: str,
+        labels: Mapping[OutputName, Labels],
+        like: Examples | None = None,
     ) -> None:
         self._named = {k: x for k, x in labels.items() if k is not None}
-        super().__init__(source, flow, place, labels.get(None))
+        super().__init__(source, flow, place, labels.get(None), like)
 
     def _labelled(self) -> dict[str, On | None]:
         return super()._labelled() | {name: x.on for name, x in self._named.items()}

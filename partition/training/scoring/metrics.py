@@ -52,7 +52,7 @@ class _Accuracy:
 
     def result(self) -> float:
         right, labels = (self._classes if self._one_hot else self._signs).tolist()
-        return right / max(labels, 1)
+        return right / labels if labels else np.nan
 
 
 class _Auc:
