@@ -1,6 +1,6 @@
 """`pt.split` on other people's models, beside `jax.jit` and XLA's own sharding.
 
-    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory] [speed] [planning] [blocks]
+    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory speed planning blocks]
 
 Nequix is measured only with its published weights. See third_party.py for the libraries.
 """
@@ -139,7 +139,8 @@ def blocks() -> list[bool]:
         lowered = (
             wrap(function).lower(*arguments) for wrap in (jax.jit, partial(pt.split, devices=1))
         )
-        sizes = [x.compile().memory_analysis().temp_size_in_bytes / 4096e6 for x in lowered]
+        counts: list[Any] = [x.compile().memory_analysis() for x in lowered]
+        sizes = [x.temp_size_in_bytes / 4096e6 for x in counts]
         print(f"{name} of 4,096 atoms: {sizes[1]:.3f} MB an atom, and {sizes[0]:.1f} under jax.jit")
         return sizes
 

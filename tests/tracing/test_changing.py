@@ -131,8 +131,8 @@ def test_owners_from_a_random_graph_are_not_kept_for_a_good_one():
     split = pt.split(energy, 4)
     for seed in range(2):
         split(X, *random_graph(seed))
-    plans = (f.plan(X, *graph(N)).summary() for f in (split, pt.split(energy, 4)))
-    assert next(plans)["needed_bytes"] < 2 * next(plans)["needed_bytes"]
+    # The earlier owners would send more than all of X.
+    assert split.plan(X, *graph(N)).summary()["needed_bytes"] < X.nbytes / 4
 
 
 def test_looking_up_other_ids_needs_no_new_program():
