@@ -55,4 +55,5 @@ def check(graph, plan, kernel, training):
         expected = jax.device_get(jax.jit(derivatives, static_argnums=0)(formulas, *given))
     for kind in zip(found, expected, strict=True):
         scale = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(kind[1]))
+        scale = scale or 1e-3  # where a random model makes all of them zero, so must ours be
         graph_reference.assert_agrees(*jax.tree.map(lambda x, s=scale: np.asarray(x) / s, kind))

@@ -11,7 +11,8 @@ import numpy as np
 from partition.dsl.inputs import Weights
 from partition.hardware.presets import Hardware
 from partition.runtime.execution.program import ByLayer, Mode, Program
-from partition.runtime.mesh.devices import REPLICA
+from partition.runtime.mesh.devices import REPLICA, hardware_here
+from partition.tracing.blocks import has_large_rows
 from partition.tracing.calling import Flat
 from partition.tracing.examples import sample
 from partition.tracing.plans import SplitPlan
@@ -96,13 +97,17 @@ class Code:
         if (key := (devices, batch, hardware)) not in self._known:
             forward = self.flat(batch)
             backward = forward.derivative(range(len(self.names)), backward=True)
-            passes = [forward] * (devices > 1) + [backward]
-            calls = [
-                (x, [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in x.closed.in_avals], ())
-                for x in passes
-            ]
+            passes = [forward] * (devices > 1 or self._in_blocks(batch, hardware)) + [backward]
+            calls = [(x, _types(x), ()) for x in passes]
             self._known[key] = SplitPlan(self.__name__, calls, devices, hardware)
         return self._known[key]
+
+    def _in_blocks(self, batch: int, hardware: Hardware) -> bool:
+        """Whether its backward pass works in blocks on one device."""
+        if not has_large_rows(self.flat(batch).closed.jaxpr, hardware):
+            return False
+        backward = self.flat(batch).derivative(range(len(self.names)), backward=True)
+        return bool(backward.function(_types(backward), 1, hardware).blocks)
 
     def run(self, program: Program, weights: ByLayer, tables: Any, inputs: Any, mode: Mode) -> Any:
         """As `Program.run`. Replicas divide the examples, and copies of the last fill the gaps."""
@@ -117,7 +122,7 @@ class Code:
         xs = [inputs[name].astype(x.dtype) for name, x in zip(self.examples, types, strict=True)]
         if not total:
             ys = [jnp.zeros((0, *y.shape[1:])) for y in self.flat(1).closed.out_avals]
-        elif program.plan.devices == 1:
+        elif program.plan.devices == 1 and not self._in_blocks(size, hardware_here()):
             ys = self.outputs(*trained, *xs)
         elif replicas == 1:
             ys = self.flat(size)(mesh, [*trained, *xs])
@@ -136,3 +141,7 @@ class Code:
         names = program.plan.dataflow.outputs
         ordered = [names] if isinstance(names, str) else [names[key] for key in sorted(names)]
         return dict(zip(ordered, ys, strict=True)), {}
+
+
+def _types(flat: Flat) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in flat.closed.in_avals]

@@ -7,11 +7,14 @@ it needs of lower levels, such as a forward pass, unless that is narrow or ends 
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jax.extend.core import jaxprs_in_params
 
 from partition.hardware.presets import Hardware, platform_of
 from partition.tracing.axes import Choice
 from partition.tracing.reading.code import Body, Equation, Var
+from partition.tracing.ways.indexing import LONGEST_TABLE
 from partition.tracing.ways.way import Sign, Way, flops
 
 # Of a block of the widest value. A CPU's stays in its cache, and so is this many times as quick.
@@ -39,9 +42,21 @@ def block_bytes(hardware: Hardware) -> int:
     return _CPU_BYTES if platform_of(hardware) == "cpu" else _ACCELERATOR_BYTES
 
 
-def may_pay(size: int, hardware: Hardware) -> bool:
-    """For a device's widest value on connections, of that many bytes."""
-    return size >= _LEAST_BLOCKS * block_bytes(hardware)
+def has_large_rows(jaxpr: Any, hardware: Hardware) -> bool:
+    """A quick look, which spares most functions on one device from being read."""
+
+    def walk(jaxpr: Any) -> Iterator[Any]:
+        for e in jaxpr.eqns:
+            yield e
+            for inner in jaxprs_in_params(e.params):
+                yield from walk(inner)
+
+    equations = [*walk(jaxpr)]
+    reads = (e for e in equations if e.primitive.name.startswith(("gather", "scatter")))
+    lengths = {n for e in reads for n in e.invars[1].aval.shape[:-1] if n > LONGEST_TABLE}
+    values = (y.aval for e in equations for y in e.outvars)
+    sizes = (y.size * y.dtype.itemsize for y in values if lengths & {*getattr(y, "shape", ())})
+    return max(sizes, default=0) >= _LEAST_BLOCKS * block_bytes(hardware)
 
 
 def choose_blocks(body: Body, choice: Choice, devices: int, hardware: Hardware) -> Blocks | None:
@@ -50,7 +65,7 @@ def choose_blocks(body: Body, choice: Choice, devices: int, hardware: Hardware) 
     lengths = {way.rows for way in ways if way.sign is Sign.GRAPH}
     sizes = [(y.nbytes, x.rows) for x in ways if x.rows in lengths for y in _rows_made(x)]
     widest, length = max(sizes, default=(0, 0))
-    if not may_pay(widest // devices, hardware):
+    if widest < devices * _LEAST_BLOCKS * block_bytes(hardware):
         return None
     levels = _Levels(body, choice, length)
     plain, held = levels.seconds([*levels.ways], hardware, 1), levels.crossing_bytes() + widest
@@ -80,7 +95,7 @@ def _has_one_layout(way: Way) -> bool:
 def _reads(e: Equation, way: Way | None) -> list[Var]:
     """On a device, and so without the indices that the host reads."""
     own = [x for i, x in enumerate(e.inputs) if not (way and i == way.folded)]
-    inner = (x for body in e.bodies for each in body.walk() for x in each.inputs)
+    inner = (x for body in e.bodies for each in body.equations for x in _reads(each, None))
     return [*own, *inner, *(y for body in e.bodies for y in body.outputs)]
 
 

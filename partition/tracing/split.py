@@ -2,14 +2,13 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh
 
 from partition.errors import UsageError, whole_number
@@ -18,11 +17,10 @@ from partition.planning.settings import MOST_DEVICES
 from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import PART, hardware_here, part_mesh
 from partition.runtime.mesh.processes import compile_alike
-from partition.tracing.blocks import may_pay
+from partition.tracing.blocks import has_large_rows
 from partition.tracing.calling import Flat, abstract
 from partition.tracing.function import is_traced
 from partition.tracing.plans import SplitPlan
-from partition.tracing.ways.indexing import LONGEST_TABLE
 
 _KEPT_TRACES = 32
 
@@ -36,23 +34,6 @@ class _Call(NamedTuple):
 
 class _LargeError(Exception):
     """On one device, a function may be worth running in blocks."""
-
-
-def _has_large_rows(jaxpr: Any) -> bool:
-    def walk(jaxpr: Any) -> Iterator[Any]:
-        for e in jaxpr.eqns:
-            yield e
-            for inner in jaxprs_in_params(e.params):
-                yield from walk(inner)
-
-    equations = [*walk(jaxpr)]
-    reads = (e for e in equations if e.primitive.name.startswith(("gather", "scatter")))
-    lengths = {n for e in reads for n in e.invars[1].aval.shape[:-1] if n > LONGEST_TABLE}
-    values = (y.aval for e in equations for y in e.outvars)
-    sizes = (
-        y.size * y.dtype.itemsize for y in values if lengths.intersection(getattr(y, "shape", ()))
-    )
-    return may_pay(max(sizes, default=0), hardware_here())
 
 
 class Split:
@@ -74,7 +55,7 @@ class Split:
 
         def alone(*args: Any, **kwargs: Any) -> Any:
             """JAX traces it only for new shapes, so other calls cost what those of `jit` do."""
-            if _has_large_rows(self._jitted.trace(*args, **kwargs).jaxpr.jaxpr):
+            if has_large_rows(self._jitted.trace(*args, **kwargs).jaxpr.jaxpr, hardware_here()):
                 raise _LargeError
             return self._jitted(*args, **kwargs)
 

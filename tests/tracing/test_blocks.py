@@ -125,3 +125,33 @@ def test_small_graphs_and_results_on_connections_stay_as_they_are():
     plan = pt.split(lambda x, s, r: jnp.sin(x[s]) + x[r], 1).plan(large, *graph(20_000))
     assert not plan.summary()["block_rows"]
     assert not pt.split(jax.grad(energy), 1).plan(X, W, *graph(N)).summary()["block_rows"]
+
+
+def test_a_branch_within_a_loop_reads_what_blocks_have_made(small_blocks):
+    def function(x, w, s, r):
+        forces = jax.grad(energy)(x, w, s, r)
+        index = (forces.sum() > 0).astype(int)
+        branches = jnp.sin, jnp.cos
+        return jax.lax.fori_loop(0, 2, lambda _, h: jax.lax.switch(index, branches, h), forces)
+
+    assert check(function, X, W, *graph(N), devices=[2], tolerance=1e-9)["block_rows"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_traced_model_trains_in_blocks_on_one_device(replicas, request):
+    ends, x = graph(N), normal(4, N, F)
+
+    def trained():
+        def apply(w, x):
+            return jax.vmap(lambda x: energy(x, w, *ends))(x) / N
+
+        options = {"loss": "squared_error", "strategy": pt.Sync(replicas), "batch_size": 2}
+        with jax.enable_x64(False):
+            run = pt.train(pt.trace(apply, np.float32(W), x), (x, np.ones(4)), epochs=1, **options)
+        return run.network.get_params(), run.network.plan.costs.traced.summary()["block_rows"]
+
+    plain, none = trained()
+    request.getfixturevalue("small_blocks")
+    found, rows = trained()
+    assert_same(found, plain, 1e-4)
+    assert rows and not none

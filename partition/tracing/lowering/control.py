@@ -67,14 +67,16 @@ class Lowering:
                 self.equations([item])
 
     def _report(self, e: Equation) -> None:
+        if self._b.devices == 1:
+            return
         axes, whole = self._choice.axes, self._b.gathered
         if e not in self._choice.ways and not e.ties and not e.folds:
             whole = [x for x in e.values if x in axes and x.shape[axes[x]] > FEW_ROWS]
             # Where nothing shows the sites, this may be what keeps them from being divided.
             least = LARGE if axes else LONGEST_TABLE
-            whole += [x for x in e.inputs if _mixes(e) and x.size > least and self._b.devices > 1]
+            whole += [x for x in e.inputs if _mixes(e) and x.size > least]
         way = self._choice.ways.get(e)
-        if self._b.devices > 1 and reads_unknown_sites(e) and (not way or way.axes[0] is None):
+        if reads_unknown_sites(e) and (not way or way.axes[0] is None):
             self._b.report(e.inputs[0].nbytes, *_UNKNOWN_INDICES)
         elif whole:
             mixes = _mixes(e) or e.name.startswith("reduce")
