@@ -12,7 +12,7 @@ SIDE_KERNEL = PARTITION_KERNEL_LIBRARY=$(CURDIR)/build/$@/partition/kernels/libp
 QUICK_TESTS = accelerators/test_lowering.py cli/test_commands.py data \
 	interop kernels/test_choice.py runtime/test_communication.py runtime/test_network.py storage \
 	training/test_loop.py training/test_step.py training/test_sparse_inputs.py \
-	runtime/test_export.py runtime/test_narrow.py tracing/test_operations.py tracing/test_calls.py
+	runtime/test_export.py runtime/test_narrow.py tracing
 
 .PHONY: install demo test test-slow test-sweep test-all browser lint sanitize clang cross no-compiler \
 	installs newest compile-cuda compile-tpu gpu benchmark

@@ -14,6 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from partition.hardware.presets import Hardware, platform_of
 from partition.tracing.axes import Choice
 from partition.tracing.reading.code import Body, Equation, Var
+from partition.tracing.reading.reader import is_index
 from partition.tracing.ways.indexing import LONGEST_TABLE
 from partition.tracing.ways.way import Sign, Way, flops
 
@@ -133,6 +134,19 @@ class _Levels:
                 axes |= zip(e.outputs, way.axes[len(e.inputs) :], strict=True)
                 self._maker |= dict.fromkeys(e.outputs, e)
 
+    def _compared(self) -> Iterator[Var]:
+        """A maximum's gradient looks for the rows that equal it, and a second computation may round
+        differently. So such a comparison is made once, of the values as they first were."""
+        last = dict[Var, int]()  # the highest level that depends on it
+        for e in reversed(self.ways):
+            level, rows = self._level[e], self._in_rows[e]
+            highest = max(level, *(last.get(y, 0) for y in e.outputs))
+            last |= {x: max(last.get(x, 0), highest) for x in rows}
+            inexact = all(x.origin is None and not is_index(x.dtype) for x in e.inputs)
+            if inexact and e.name in ("eq", "ne", "ge", "le"):
+                yield from (x for x in rows if self._of(x) < level)
+                yield from e.outputs if highest > level else ()
+
     def crossing_bytes(self) -> int:
         """Of the values that a higher level reads."""
         return sum(x.nbytes for x, own in self._readers.items() if max(own) > self._of(x))
@@ -147,7 +161,10 @@ class _Levels:
 
     def loops(self, narrow: float, chain: int) -> dict[int, Loop]:
         """By level."""
-        kept, behind = self._needed & self._maker.keys(), dict[Var, set[int]]()
+        kept, behind = (
+            {*self._needed & self._maker.keys(), *self._compared()},
+            dict[Var, set[int]](),
+        )
         for x, e in self._maker.items():
             level, readers = self._level[e], self._readers.get(x, set())
             again = (behind[y] for y in self._in_rows[e] if y not in kept or self._of(y) == level)

@@ -130,7 +130,7 @@ def test_small_graphs_and_results_on_connections_stay_as_they_are():
 def test_a_branch_within_a_loop_reads_what_blocks_have_made(small_blocks):
     def function(x, w, s, r):
         forces = jax.grad(energy)(x, w, s, r)
-        index = (forces.sum() > 0).astype(int)
+        index = (forces[0, 0] > 0).astype(int)
         branches = jnp.sin, jnp.cos
         return jax.lax.fori_loop(0, 2, lambda _, h: jax.lax.switch(index, branches, h), forces)
 
@@ -155,3 +155,28 @@ def test_a_traced_model_trains_in_blocks_on_one_device(replicas, request):
     found, rows = trained()
     assert_same(found, plain, 1e-4)
     assert rows and not none
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda e, r: jax.ops.segment_max(e, r, N),
+        lambda e, r: jax.ops.segment_sum(e.max(1), r, N),
+        lambda e, r: jax.ops.segment_sum(jnp.maximum(e[:, 0], e[:, 1]), r, N),
+    ],
+)
+def test_a_maximum_is_never_compared_with_rows_that_are_computed_again(largest, small_blocks):
+    """A second computation may round differently, and then no row would get the gradient."""
+
+    def loss(x, w, s, r):
+        return (largest(jnp.tanh(x[s] @ w) @ w.T, r) ** 2).sum()
+
+    split, arguments = pt.split(jax.grad(loss), 1), (X, W, *graph(N))
+    assert_same(split(*arguments), jax.grad(loss)(*arguments), 1e-9)
+    loops = [x for x in split.plan(*arguments)._program.blocks.order if hasattr(x, "kept")]
+    assert any(e.name == "eq" for loop in loops for e in loop.equations)
+    first = {y for e in loops[0].equations for y in e.outputs}
+    again = {y for loop in loops[1:] for e in loop.equations for y in e.outputs} & first
+    assert not again & {
+        x for loop in loops[1:] for e in loop.equations if e.name == "eq" for x in e.inputs
+    }

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 from jax import lax
 
-from partition.runtime.mesh.devices import PART
 from partition.tracing.axes import LARGE, Choice
 from partition.tracing.blocks import Blocks, Loop
 from partition.tracing.lowering.blocks import lower_loop
 from partition.tracing.lowering.builder import FEW_ROWS, Builder
+from partition.tracing.lowering.moves import varying
 from partition.tracing.lowering.operations import Block, Local
 from partition.tracing.reading.code import Body, Equation
 from partition.tracing.ways.indexing import LONGEST_TABLE, reads_unknown_sites
@@ -105,12 +104,8 @@ class Lowering:
 
     def _typed(self, ties: Sequence[Equation], values: Sequence[Any]) -> list[Any]:
         """A divided value is typed as one that varies by device, even if it starts as zeros."""
-        return [
-            lax.pcast(x, PART, to="varying")
-            if tie in self._choice.ways and PART not in jax.typeof(x).manual_axis_type.varying
-            else x
-            for tie, x in zip(ties, values, strict=True)
-        ]
+        pairs = zip(ties, values, strict=True)
+        return [varying(x) if tie in self._choice.ways else x for tie, x in pairs]
 
     def _emit(
         self, e: Equation, run: Any, inputs: list[Local], outputs: list[Local], *blocks: Block

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -48,6 +49,11 @@ def mask(axis: int, real: Array, x: Array, fill: Any) -> Array:
     return jnp.where(lax.broadcast_in_dim(real, x.shape, [axis]), x, jnp.asarray(fill, x.dtype))
 
 
+def varying(x: Array) -> Array:
+    """Typed as a value that differs between devices, even if it is only zeros."""
+    return x if PART in jax.typeof(x).manual_axis_type.varying else lax.pcast(x, PART, to="varying")
+
+
 def all_to_all(split: int, concat: int, x: Array) -> Array:
     return collectives.all_to_all(x, split, concat, "float32")
 
@@ -70,7 +76,7 @@ def combine_at(how: str, axis: int, slots: Array, x: Array, rows: Array) -> Arra
 
 def all_gather(axis: int, x: Array) -> Array:
     """Along the first axis: XLA for CPUs gives any other a layout that its FFT fails on."""
-    rows = lax.all_gather(jnp.moveaxis(x, axis, 0), PART, tiled=True, to="invarying")
+    rows = lax.all_gather(jnp.moveaxis(varying(x), axis, 0), PART, tiled=True, to="invarying")
     return jnp.moveaxis(rows, 0, axis)
 
 
