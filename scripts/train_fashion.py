@@ -34,12 +34,15 @@ model = pt.sequential(
 plan = pt.plan(model, devices=DEVICES, batch_size=128)
 print(plan)
 
+# The rate starts low, since the replicas' first steps are large and stale, and ends low to settle.
+steps = options.epochs * 60_000 // plan.batch_size
+rate = optax.warmup_cosine_decay_schedule(0.004, 0.05, steps // 20, steps, 0.002)
 run = pt.train(
     plan,
     options.data,
     epochs=options.epochs,
     # Unshared weights have small gradients, which Optax's default accumulator would swamp.
-    optimizer=optax.adagrad(0.02, initial_accumulator_value=1e-6),
+    optimizer=optax.adagrad(rate, initial_accumulator_value=1e-6),
     strategy=pt.Downpour(REPLICAS),
     out=options.out,
 )
