@@ -127,6 +127,6 @@ gpu:
 benchmark: $(READY)
 	$(BIN)/pip install --quiet torch==2.13.0 torch_geometric pymetis vowpalwabbit
 	failed=0; for script in local.py step.py billion.py sparse.py conv.py cuts.py scale.py unet.py split.py \
-		changing.py on_graphs.py depth.py downpour.py serving.py wide.py \
+		changing.py on_graphs.py graphcast.py depth.py downpour.py serving.py wide.py \
 		stragglers.py shards.py data.py help.py growth.py 'costs.py compiled' 'costs.py timed'; do \
 		$(BIN)/python scripts/benchmarks/$$script || failed=1; done; exit $$failed

@@ -5,6 +5,8 @@ from importlib.metadata import version
 # scripts/checks/accelerator.py names another, for the tests that can run there.
 os.environ["JAX_PLATFORMS"] = os.environ.get("PARTITION_TEST_PLATFORMS", "cpu")
 
+os.environ["PARTITION_CALIBRATION"] = os.devnull  # so that predictions are the presets'
+
 # Most of the tests' time is compiling. With XLA_FLAGS set, even to nothing, these are left out.
 QUICK_COMPILING = [
     "--xla_backend_optimization_level=0",

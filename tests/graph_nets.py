@@ -4,9 +4,10 @@ import copy
 import itertools
 from dataclasses import replace
 
+import graph_reference
 import jax.numpy as jnp
 import numpy as np
-from cases import pick
+from cases import network, output_and_gradients, pick, random_weights
 from graph_reference import Cell, Step
 from graphs import RandomGraph, random_mask
 from scipy import sparse
@@ -115,6 +116,19 @@ class RandomGraphNet(RandomGraph):
         e = self._put(pick(self.rng, norm, norm, pt.BatchNorm(epsilon=0.01), pt.Local(2, 1)), e)
         return self._along(pt.Aggregate, matrix, e, reduce=pick(self.rng, "sum", "mean", "max"))
 
+    def _chain(self, x):
+        """Functions of rows between gathers and sums, of which something else reads one."""
+        matrix = self._matrix(x)
+        own = self._along(pt.Gather, matrix, self._along(pt.Propagate, matrix, x), end="target")
+        given = self._beside_it(self.shapes[own][0], 2)
+        e = self._put(pt.Concat(), self._along(pt.Gather, matrix, x), own, given)
+        first = self._put(pt.Linear(4, activation="tanh"), e)
+        e = self._put(pt.LayerNorm(over="features", epsilon=0.01), self._linear(first, 5))
+        e = self._linear(self._put(pt.Map(mixing), e, given), 3)
+        sums = [self._along(pt.Aggregate, matrix, e, reduce=how) for how in ("sum", "mean")]
+        how = pick(self.rng, "sum", "max")
+        return self._put(pt.Concat(), *sums, self._along(pt.Aggregate, matrix, first, reduce=how))
+
     def _synapses(self, x):
         matrix = self._matrix(x)
         count = np.count_nonzero(matrix)
@@ -170,6 +184,14 @@ class RandomGraphNet(RandomGraph):
         )
         key = pick(self.rng, *outputs)
         return self._linear(self._keep(f"{name}.{key}", results[key]))
+
+
+def check_against_float64(graph, plan, kernel):
+    weights, batch = random_weights(graph.rng, graph.model), plan.batch_size
+    x, dy = graph.arrays(graph.inputs, batch), graph.arrays(graph.model.output_shape, batch)
+    expected = graph_reference.output_and_gradients(graph.steps, graph.shapes, weights, x, dy, True)
+    found = output_and_gradients(network(plan, weights, kernel=kernel), x, dy)
+    graph_reference.assert_agrees(found, expected)
 
 
 def random_graph_net(rng, kinds):

@@ -1,5 +1,6 @@
 """Seeded random models with branches, from every kind of layer."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -275,6 +276,14 @@ def with_random_splits(rng, model, devices, batch, prefer=(), dtype="float32"):
     def parts(count):
         return Parts(rng.integers(devices if rng.random() < 0.67 else 2, size=count), devices)
 
+    @functools.cache
+    def usual_connections(edges):
+        return parts(len(edges.columns))
+
+    def connections(edges):
+        """Mostly the same for all layers on a graph, which can then form chains."""
+        return usual_connections(edges) if rng.random() < 0.8 else parts(len(edges.columns))
+
     def units(value):
         divisors = [n for n in range(2, value.features + 1) if value.features % n == 0]
         return parts(value.sites * rng.choice(divisors or [1]))
@@ -286,7 +295,7 @@ def with_random_splits(rng, model, devices, batch, prefer=(), dtype="float32"):
         if split is Split.FEATURES:
             return choice._replace(work=units(node))
         if split is Split.CONNECTIONS:
-            return choice._replace(work=parts(len(node.connectivity.columns)))
+            return choice._replace(work=connections(node.edges or node.index.edges))
         if split is Split.INPUTS and node.kind in ("dense", "linear"):
             return choice._replace(work=units(graph.sources(node)[0]), scatter=rng.random() < 0.5)
         return choice

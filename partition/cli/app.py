@@ -40,6 +40,7 @@ for _command in (
     runs.export,
     runs.report,
     benchmark.bench,
+    benchmark.calibrate,
 ):
     app.command()(with_flag_groups(_command))
 

@@ -1,4 +1,4 @@
-"""The command that times this machine."""
+"""The commands that time this machine."""
 
 import json
 import math
@@ -73,6 +73,24 @@ def bench(
         print(json.dumps(scores, indent=2))
     else:
         show(bench_view(scores))
+
+
+def calibrate(
+    *, seconds: Annotated[float, Option(min=0, max=60, help="To time each small model for.")] = 1.0
+) -> None:
+    """Measure this machine's CPU, for predicted times.
+
+    It takes about a minute. Run it once, while nothing else runs.
+    """
+    import_jax()
+    from partition.benchmark.calibration import calibrate
+    from partition.hardware.measured import figures_file, remember
+    from partition.runtime.mesh.devices import keep_to_cpu
+
+    keep_to_cpu(2)
+    print(hardware := calibrate(seconds))
+    remember(hardware)
+    print(f'Saved in {figures_file()}. Plans for the "cpu" now predict this machine\'s times.')
 
 
 def _model_for(data: str) -> str:

@@ -10,6 +10,7 @@ _MOST_INDEX = 2**31 - 1
 class Chip(NamedTuple):
     block_bytes: int  # of the portable kernel's patches, or of their weights where those are larger
     tile: tuple[int, int] = (1, 1)  # to which an array's last two axes are padded
+    chain_bytes: int = 128 << 20  # of a block of the widest value on connections
 
     def values(self, *shape: int) -> int:
         """In an array of that shape, with padding. A vector fills whole tiles."""
@@ -23,7 +24,11 @@ class Chip(NamedTuple):
 
 # A CPU's block stays in its cache. A GPU's gives each multiprocessor several sites of a large
 # window, and is a small share of its memory. A TPU has much less memory.
-CHIPS = {"cpu": Chip(4 << 20), "gpu": Chip(256 << 20), "tpu": Chip(64 << 20, (8, 128))}
+CHIPS = {
+    "cpu": Chip(4 << 20, chain_bytes=2 << 20),
+    "gpu": Chip(256 << 20),
+    "tpu": Chip(64 << 20, (8, 128)),
+}
 
 
 def padded(size: int, step: int) -> int:

@@ -26,8 +26,8 @@ def _tpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str
 
 # Accelerators have their makers' peaks. Latencies, and the CPU's network, are round guesses.
 PRESETS: dict[str, dict[str, float]] = {
-    # One core of a Xeon (Emerald Rapids), and an EPYC's step_latency, as
-    # scripts/benchmarks/calibrate.py measures it.
+    # One core of a Xeon (Emerald Rapids), and an EPYC's step_latency, as `partition calibrate`
+    # measures them.
     "cpu": {
         "flops": 89e9,
         "memory": 12e9,

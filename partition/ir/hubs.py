@@ -1,4 +1,4 @@
-"""Units of work for a graph whose hubs are too large for one device.
+"""Units of work for a graph whose connections do not all lie with their targets.
 
 Each connection has an owner. A unit is those connections of one site that one device owns, and its
 partial sum goes to the site's owner.
@@ -33,17 +33,22 @@ class Units(NamedTuple):
     parts: Parts
     reads: Edges
     targets: Targets
+    own: Edges  # by which each of a unit's connections reads its target
 
 
 def units_of(edges: Edges, connections: Parts) -> Units:
     """The units, sorted by their sites, so that each device's connections keep their order."""
-    devices = len(connections.counts)
-    keys = edges.rows().astype(np.int64) * devices + connections.owners
-    order = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    sites, owners = np.divmod(keys[order[starts]], devices)
-    reads = Edges(np.append(starts, [len(keys)]), edges.columns[order], edges.inputs)
-    return Units(Parts(owners, devices), reads, Targets(sites))
+    if edges not in connections.known:
+        devices = len(connections.counts)
+        keys = edges.rows().astype(np.int64) * devices + connections.owners
+        order = np.argsort(keys, kind="stable")
+        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        sites, owners = np.divmod(keys[order[starts]], devices)
+        starts = np.append(starts, [len(keys)])
+        reads = Edges(starts, edges.columns[order], edges.inputs)
+        own = Edges(starts, edges.rows(), len(edges.degrees))
+        connections.known[edges] = Units(Parts(owners, devices), reads, Targets(sites), own)
+    return connections.known[edges]
 
 
 def divide_hubs(edges: Edges, parts: Parts, inputs: Parts | None) -> Parts | None:

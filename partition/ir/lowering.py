@@ -12,9 +12,9 @@ from partition.ir.dataflow import Dataflow
 from partition.ir.inputs import input_layouts
 from partition.ir.layouts import WHOLE, Layout, Value
 from partition.ir.links import Link, Route
-from partition.ir.moves import AllGather, Exchange, FromBatch, Move, Take, ToBatch
+from partition.ir.moves import AllGather, Exchange, FromBatch, Move, SendBack, Take, ToBatch
 from partition.ir.nodes import Node
-from partition.ir.operations import Compute, Operation, Output
+from partition.ir.operations import Compute, Inner, Operation, Output
 from partition.ir.parts import Parts, lone
 from partition.ir.placement import Placement, Split
 from partition.ir.slabs import Slabs
@@ -70,6 +70,16 @@ class Lowering:
         halo = replace(buffer, rows=buffer.rows - x.rows)
         buffer = replace(buffer, pieces=(x, halo)) if link.apart else buffer
         return self.move(Exchange, x, buffer, key, link)
+
+    def sent_back(self, place: Placement, result: Value) -> Inner:
+        """For units of work that add to sites of other devices."""
+        assert place.adds_to
+        link = Link(place.adds_to, place.node, place.parts, place.work, backwards=True)
+        link.check_size()
+        sums = Value(
+            place.node, result.layout._replace(parts=None), result.learned, link.buffer_size
+        )
+        return Inner((self.move(SendBack, sums, result, "inner", link),), link, sums)
 
     def _primitive(
         self, place: Placement, sources: Sequence[Value], made: dict[Any, Move]

@@ -22,6 +22,7 @@ class Transfer(NamedTuple):
     phases: int = 1
     personal: bool = False  # whether each pair of devices has a message of its own
     times: int = 1  # in a step. `needed` and `sent` are of all those times, and `received` of one
+    joined: bool = False  # whether the compiler makes one collective of all such in a step
 
 
 def summed(values: int, devices: int) -> list[Transfer]:

@@ -51,9 +51,9 @@ class Compute:
         """Its own moves, and the sums of the gradients of weights that all devices hold."""
         place, trained = self.place, self.node.weights.keys() - self.node.running
         shared = [x for k, x in self.node.weights.items() if k in trained and not place.parts_of(k)]
-        sums = [summed(math.prod(shape), place.devices) for shape in shared]
-        moved = [move.transfers(batch) for move in self.inner.moves]
-        return [transfer for each in (*moved, *sums) for transfer in each]
+        sums = (x for shape in shared for x in summed(math.prod(shape), place.devices))
+        moved = [x for move in self.inner.moves for x in move.transfers(batch)]
+        return [*moved, *(x._replace(joined=True) for x in sums)]
 
     @property
     def all_links(self) -> tuple[Link, ...]:
@@ -87,3 +87,8 @@ class Output:
 
 
 Operation = Move | Compute | Output
+
+
+class Instruction(NamedTuple):
+    primitive: str  # whose tables it uses
+    operation: Operation

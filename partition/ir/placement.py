@@ -11,7 +11,7 @@ import numpy as np
 
 from partition.ir.connectivity import Edges, Everything, Incoming, IndexSet, Window
 from partition.ir.feature_groups import Reads
-from partition.ir.hubs import Targets
+from partition.ir.hubs import Targets, units_of
 from partition.ir.parts import Parts, lone
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Split(StrEnum):
     # Partial sums are computed where the input lies, and added up on their owners or everywhere.
     INPUTS = "inputs"
     FEATURES = "features"  # groups of a site's features are computed apart, and sent to its owner
-    CONNECTIONS = "connections"  # a hub's are summed on several devices, and then on its owner
+    CONNECTIONS = "connections"  # a site's are summed on several devices, and then on its owner
     BATCH = "batch"  # each device computes all sites for some examples
     NONE = "none"  # every device computes what it needs, from inputs that it was given
 
@@ -59,7 +59,11 @@ class Placement:
         self.split, self.devices = choice.split, len(choice.parts.counts)
         self.owners = choice.parts.rows(node.index)
         homes = lone(node.homes) if self.split is Split.BATCH else choice.parts
-        self.parts = homes.rows(node.index)
+        self.parts, self.along = homes.rows(node.index), node.along
+        if self.split is Split.CONNECTIONS and choice.work:
+            self.along = node.along and units_of(node.along, choice.work).reads
+            if node.index.edges:
+                self.parts = self.owners = choice.work
         work = node.divide(choice, homes, above)
         self.work, self.reads, self.groups, self.adds_to, everywhere, self.batch_first = work
         self.result_parts = None if everywhere or self.split is Split.NONE else self.parts
@@ -108,7 +112,8 @@ def possible_splits(flow: Dataflow, layer: LayerNode, whole: bool) -> tuple[Spli
         Split.BATCH: batched and all(x.per == "layer" for x in layer.params.values()),
     }
     lead = layer.lead.splits(whole and layer.pointwise, tied)
-    return tuple(split for split in lead if allowed.get(split, True))
+    movable = [Split.CONNECTIONS] * all(x.movable for x in layer.primitives)
+    return *(split for split in lead if allowed.get(split, True)), *movable
 
 
 def parts_above(names: Sequence[str], earlier: Mapping[str, Placement]) -> list[Parts | None]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from partition.ir.connectivity import Connectivity, Edges, Incoming, SameSite, Window
+from partition.ir.hubs import units_of
 from partition.ir.nodes import Node, Param, Repetition, Shape
 from partition.ir.operations import Inner
 from partition.ir.placement import Choice, Split, Work
@@ -41,6 +42,8 @@ class Primitive(Node):
     random = False  # whether it draws random numbers in training mode
     mixes = False  # whether each of its features is made of all the features that it reads
     packs = False  # whether it can run on the rows of a batch of different graphs
+    compares = False  # whether it needs all connections of a target on one device
+    in_chain: Literal["gather", "rows", "sum"] | None = None  # what it is, in a chain
     writes: Window | None = None  # the sites that each site of its operand adds to
     along: Edges | None = None  # the graph whose targets are its units of work
     data: RowData | None = None  # for each connection of that graph, or else for each site
@@ -107,6 +110,15 @@ class Primitive(Node):
         """Whether it needs a copy for each example, of an operand that is the same for all."""
         return self.batched
 
+    @property
+    def movable(self) -> bool:
+        """Whether it works on a graph's connections, and those may lie on any device."""
+        edges = self.along or self.index.edges
+        looped = self.loop or self.border or self.index.steps > 1
+        fixed = looped or self.on or self.source.on or self.compares or self.tied_to
+        shared = all(x.per == "layer" for x in self.params.values())
+        return bool(edges and len(edges.columns) and self.packs and shared and not fixed)
+
     def splits(self, whole: bool, tied: bool) -> tuple[Split, ...]:
         """Those that it can run in, given whether no operand lies in parts and whether another
         layer shares its weights. The first is that of pinned owners."""
@@ -116,17 +128,26 @@ class Primitive(Node):
 
     def following(self, choice: Choice) -> Choice:
         """Its own choice, if it does not lead its layer and the layer's is `choice`."""
+        if choice.split is Split.CONNECTIONS:
+            return choice
         kept = choice.split in (Split.BATCH, Split.NONE)
         return Choice(choice.split if kept else Split.OUTPUTS, choice.parts)
 
     def divide(self, choice: Choice, homes: Parts, above: Parts | None) -> Work:
         """`homes` are the owners of its own, and `above` those of its first operand's rows."""
         reads = [SameSite() if isinstance(x, Incoming) else x for x in self.reads]
-        return Work(homes if self.along else homes.rows(self.index), reads)
+        if choice.split is not Split.CONNECTIONS or not choice.work:
+            return Work(homes if self.along else homes.rows(self.index), reads)
+        if not self.along:
+            return Work(choice.work, reads)
+        units = units_of(self.along, choice.work)
+        ends: dict[type, Any] = {Edges: units.reads, SameSite: units.own, Incoming: SameSite()}
+        adds_to = None if self.index.edges else units.targets
+        return Work(units.parts, [ends[type(x)] for x in self.reads], adds_to=adds_to)
 
     def inner(self, place: Placement, result: Value, lowering: Lowering) -> Inner:
         """The messages that it sends itself, besides those that bring its operands."""
-        return Inner()
+        return lowering.sent_back(place, result) if place.adds_to else Inner()
 
     def tables(self, compute: Compute, target: Target, usual: Tables) -> Tables:
         """The recipes of its index tables, given the `usual` ones."""
@@ -151,6 +172,14 @@ class Primitive(Node):
     def run(self, c: Context, *operands: Any) -> Any:
         """On one device. Operands are `[site, feature, batch]`, with their halo. The result lies in
         parts that are padded with zeros, or else is whole and batch-first."""
+        raise NotImplementedError
+
+    def end(self, tables: Tables) -> Any:
+        """In a chain: the row that each connection gathers, or adds to."""
+        return tables["graph"]["targets"]
+
+    def finish(self, c: Context, *sums: Any) -> Any:
+        """Its result, from the sums that a chain has made for its units of work."""
         raise NotImplementedError
 
     def export(self, c: OnnxContext, *operands: str) -> str:

@@ -1,18 +1,15 @@
 """A training step as a list of operations. The backward pass is that list's derivative."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from partition.ir.chains import Blocks, Chain, chained, operands
 from partition.ir.layouts import Value
 from partition.ir.moves import Move
-from partition.ir.operations import Compute, Operation, Output
-
-
-class Instruction(NamedTuple):
-    primitive: str  # whose tables it uses
-    operation: Operation
+from partition.ir.operations import Compute, Instruction, Operation, Output
 
 
 class Loop(NamedTuple):
@@ -20,14 +17,14 @@ class Loop(NamedTuple):
 
     steps: int
     entries: list[Compute]
-    body: list[Instruction]
+    body: list[Instruction | Chain]
     exits: list[Compute]
 
 
 class Recomputed(NamedTuple):
     """The backward pass runs these again, from the values that they read and receive."""
 
-    body: list[Instruction | Loop]
+    body: list[Instruction | Chain | Loop]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +32,7 @@ class Step:
     inputs: dict[str, Value]
     operations: dict[str, tuple[Operation, ...]]  # by primitive. Each has one `Compute`
     segments: tuple[tuple[str, ...], ...] = ()  # of the first primitives. Each is recomputed
+    blocks: Blocks | None = None  # in which its chains run, if it has any
 
     def __iter__(self) -> Iterator[Operation]:
         return (operation for own in self.operations.values() for operation in own)
@@ -75,11 +73,29 @@ class Step:
         return {self.computes[name].node.scope for segment in self.segments for name in segment}
 
     @cached_property
-    def schedule(self) -> list[Instruction | Loop | Recomputed]:
+    def chains(self) -> dict[str, Chain]:
+        """By the names of their primitives."""
+
+        def among(items: list[Any]) -> Iterator[Chain]:
+            for item in items:
+                yield from [item] if isinstance(item, Chain) else among(getattr(item, "body", []))
+
+        found = among(self.schedule if self.blocks else [])
+        return {op.node.name: chain for chain in found for op in chain.computes}
+
+    @cached_property
+    def schedule(self) -> list[Instruction | Chain | Loop | Recomputed]:
         rest = tuple(self.operations)[sum(map(len, self.segments)) :]
         return [*(Recomputed(self._ordered(each)) for each in self.segments), *self._ordered(rest)]
 
-    def _ordered(self, names: tuple[str, ...]) -> list[Instruction | Loop]:
+    @cached_property
+    def _readers(self) -> Counter[Value]:
+        return Counter(x for op in self for x in operands(op))
+
+    def _chained(self, items: list[Any]) -> list[Any]:
+        return chained(items, self.blocks, self._readers) if self.blocks else items
+
+    def _ordered(self, names: tuple[str, ...]) -> list[Instruction | Chain | Loop]:
         """A loop comes where its first output is. What it only reads is brought before it."""
         ordered: list[Instruction | Loop] = []
         loops: dict[str, Loop] = {}
@@ -100,4 +116,5 @@ class Step:
                     ordered.append(Instruction(name, op))
             if node.leaves and not (following and self.computes[following].node.border == own):
                 ordered, after = [*ordered, loop, *after], []
-        return ordered
+                loop.body[:] = self._chained(loop.body)
+        return self._chained(ordered)

@@ -6,6 +6,7 @@ some of
     sites        [part]         the global number of each site that this device owns
     work         [work]         the same for its units of work, if those are not its sites
     connections  [connections]  the same for a graph's connections
+    degrees      [work]         of the target of each unit, if connections are divided
     graph        starts, targets   of those connections, as in a `Ragged`
     data         [part or connections, ...]  the rows of a constant, or a matrix's values
 
@@ -29,6 +30,7 @@ from typing import Any
 import numpy as np
 
 from partition.ir.connectivity import Edges
+from partition.ir.hubs import Targets
 from partition.ir.layouts import Cover
 from partition.ir.links import Link, Route
 from partition.ir.moves import AllGather, Exchange, FromBatch, Move, Scatter, Take, ToBatch
@@ -75,8 +77,11 @@ def _of_primitive(compute: Compute, operations: Sequence[Operation], target: Tar
     tables: Tables = {"sites": sites_of(place.parts), "links": links}
     if place.split in (Split.INPUTS, Split.FEATURES):
         tables["work"] = sites_of(place.work)
-    if node.along:
-        tables["graph"] = _targets(node.along, place.work, place.connections.size)
+    if isinstance(place.adds_to, Targets):
+        given = node.edges, place.adds_to, place.work
+        tables["degrees"] = Recipe((place.work.size,), _degrees, given)
+    if place.along:
+        tables["graph"] = _targets(place.along, place.work, place.connections.size)
     elif node.edges:
         tables["connections"] = sites_of(place.connections)
     if data := node.data:
@@ -130,6 +135,10 @@ def _of_first(recipe: Recipe, _: int) -> np.ndarray:
 
 def _data(data: Any, rows: Parts, device: int) -> np.ndarray:
     return data.rows(rows.sites(device))
+
+
+def _degrees(edges: Edges, targets: Targets, work: Parts, device: int) -> np.ndarray:
+    return edges.degrees[targets.sites[work.sites(device)]]
 
 
 def _places(parts: Parts, _: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from partition.hardware.chips import even_block
 
 @dataclass(frozen=True)
 class Block:
-    """Some consecutive sites. The last block overlaps the one before, so all have one size.
+    """Some consecutive sites. The first block overlaps the next, so all have one size.
 
     An array may have any whole number of rows for each site, as a folded one has.
     """
@@ -20,7 +20,7 @@ class Block:
     start: Array
     size: int
     sites: int  # of all blocks
-    fresh: Array  # [size]: the sites that no earlier block held
+    fresh: Array  # [size]: the sites that no later block holds
 
     def of(self, x: Array) -> Array:
         each = len(x) // self.sites
@@ -32,17 +32,18 @@ class Block:
         return lax.dynamic_update_slice_in_dim(x, rows, self.start * each, 0)
 
     def once(self, table: Array) -> Array:
-        """This block of `table`, for sums: sites that are counted already read nothing."""
+        """This block of `table`, for sums: sites that are counted later read nothing."""
         return jnp.where(self.fresh[:, None], self.of(table), -1)
 
 
 def for_blocks(sites: int, most: int, body: Callable[[Block, Any], Any], carry: Any) -> Any:
     """Folds `body` over blocks of at most `most` sites."""
     size = even_block(sites, most)
+    count = -(-sites // size)
 
     def step(i: Array, carry: Any) -> Any:
-        start = jnp.minimum(i * size, sites - size)
-        fresh = start + lax.iota(start.dtype, size) >= i * size
-        return body(Block(start, size, sites, fresh), carry)
+        end = sites - (count - 1 - i) * size
+        start = jnp.maximum(end - size, 0)
+        return body(Block(start, size, sites, start + lax.iota(start.dtype, size) < end), carry)
 
-    return lax.fori_loop(0, -(-sites // size), step, carry)
+    return lax.fori_loop(0, count, step, carry)

@@ -4,7 +4,9 @@ import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from partition.planning.planner import estimate
+from partition.ir.placement import Split
+from partition.planning.making import changed
+from partition.planning.planner import estimate, owners_in, partition
 from partition.planning.plans import Plan
 
 # Speeds this close count as the same, and then fewer replicas or devices are better.
@@ -15,7 +17,8 @@ _known: WeakKeyDictionary[Plan, dict[str, Any]] = WeakKeyDictionary()
 
 
 def advise(plan: Plan) -> dict[str, Any]:
-    """Each replica takes the plan's batch size, and speed is in examples a second."""
+    """Each replica takes the plan's batch size, except that under "same_batch" they divide it.
+    Speed is in examples a second."""
     if plan not in _known:
         _known[plan] = _advise(plan)
     return _known[plan]
@@ -26,30 +29,23 @@ def _advise(plan: Plan) -> dict[str, Any]:
     divisors = sorted({*divisors[:: math.ceil(len(divisors) / _MOST_DIVISORS)], plan.devices})
     counts = sorted({*divisors, *(2**n for n in range(plan.devices.bit_length()))})
     ways: dict[int, list[dict[str, Any]]] = {count: [] for count in counts}
+    shared = []
     for parts in counts:  # one plan at a time, for their memory
-        costs = (plan if parts == plan.devices else estimate(plan, parts)).costs
+        own = plan if parts == plan.devices else estimate(plan, parts)
         if parts == 1:
-            alone = plan.batch_size / costs.step_seconds()
+            alone = plan.batch_size / own.costs.step_seconds()
         for replicas in (count // parts for count in counts if count % parts == 0):
-            seconds = costs.step_seconds(replicas)
-            speed = replicas * plan.batch_size / seconds
-            ways[parts * replicas].append(
-                {
-                    "parts": parts,
-                    "replicas": replicas,
-                    "memory_bytes": sum(costs.memory),
-                    "fits": costs.fits(replicas),
-                    "step_seconds": seconds,
-                    "examples_per_second": speed,
-                    "speedup": speed / alone,
-                }
-            )
+            ways[parts * replicas].append(_way(own, replicas, alone))
+        replicas, rest = divmod(plan.devices, parts)
+        if not rest and plan.batch_size % replicas == 0:
+            shared.append(_way(_with_batch(own, plan.batch_size // replicas), replicas, alone))
     alone_ways = [each[-1] for each in ways.values()]
     enough = fastest(alone_ways)
     worth = fastest([way for each in ways.values() for way in each])
     return {
         "options": ways[plan.devices],
         "recommended": fastest(ways[plan.devices][::-1]),
+        "same_batch": {"options": shared, "recommended": fastest(shared[::-1])},
         "useful_parts": enough and enough["parts"],
         "useful_devices": worth and worth["parts"] * worth["replicas"],
         "curve": [
@@ -61,6 +57,29 @@ def _advise(plan: Plan) -> dict[str, Any]:
             }
             for count, each in ways.items()
         ],
+    }
+
+
+def _with_batch(plan: Plan, batch: int) -> Plan:
+    """It keeps its splits, unless one divides the examples."""
+    if batch != plan.batch_size and any(x.split is Split.BATCH for x in plan.choices.values()):
+        settings = plan.settings._replace(batch_size=batch)
+        return partition(plan.model, settings, None, owners_in(plan))
+    return changed(plan, plan.devices, batch, plan.hardware, plan.dtype)
+
+
+def _way(plan: Plan, replicas: int, alone: float) -> dict[str, Any]:
+    seconds = plan.costs.step_seconds(replicas)
+    speed = replicas * plan.batch_size / seconds
+    return {
+        "parts": plan.devices,
+        "replicas": replicas,
+        "batch_size": plan.batch_size,
+        "memory_bytes": sum(plan.costs.memory),
+        "fits": plan.costs.fits(replicas),
+        "step_seconds": seconds,
+        "examples_per_second": speed,
+        "speedup": speed / alone,
     }
 
 

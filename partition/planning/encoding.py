@@ -1,6 +1,5 @@
 """Owners that come from outside: pinned by the user, or as a saved plan holds them."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,7 +96,8 @@ def decode(
     if scatter := "scatter" in entry:
         check(summed and devices > 1)
     if split is Split.CONNECTIONS:
-        work = parts(entry["work"], math.prod(node.connectivity.connections), 1)
+        edges = node.edges or node.index.edges
+        work = parts(entry["work"], len(edges.columns) if edges else 0, 1)
     elif split is Split.FEATURES or "work" in entry:
         check(split is Split.FEATURES or summed or node.lead.source.on)
         divided = node if split is Split.FEATURES else flow.sources(node)[0]

@@ -59,6 +59,11 @@ def partition(
             return [Choice(Split.INPUTS, Parts(cut_line(node.sites, devices), devices), rows)]
         if node.name in pinned:
             return [Choice(possible_splits(flow, node, not any(above))[0], pinned[node.name])]
+        if work := owners.of_connections(node):
+            return [
+                x._replace(split=Split.CONNECTIONS, work=work) if x.split is Split.OUTPUTS else x
+                for x in splitter.options(node, above, owners.of(node), by_batch)
+            ]
         return splitter.options(node, above, own_parts(node.name, *above), by_batch)
 
     choices = quickest_splits(flow, settings, options)

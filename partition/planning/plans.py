@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ import numpy as np
 from partition.dsl.models import Model
 from partition.errors import check_name
 from partition.formats import PathLike, writing
+from partition.hardware.chips import CHIPS
+from partition.hardware.presets import platform_of
+from partition.ir.chains import Blocks
 from partition.ir.dataflow import LayerNode
 from partition.ir.lowering import lower
 from partition.ir.parts import Parts
@@ -45,20 +49,25 @@ class Plan:
         known: dict[bytes, Parts] = {}  # equal owners are one object, whose halos are found once
         for layer in self.dataflow.layers:
             choice = decide(layer, parts_above(layer.inputs, self.placements))
-            choice = choice._replace(parts=known.setdefault(choice.parts.digest, choice.parts))
+            work = choice.work and known.setdefault(choice.work.digest, choice.work)
+            parts = known.setdefault(choice.parts.digest, choice.parts)
+            choice = choice._replace(parts=parts, work=work)
             self.placements |= place_layer(layer, choice, self.placements)
             self.choices[layer.name] = self.placements[layer.lead.name].choice
         self.plain_step = lower(self.dataflow, self.placements, self.devices, self.dtype)
 
     @cached_property
     def step(self) -> Step:
-        """With some layers recomputed, if only that makes it fit."""
+        """With its chains in blocks. Layers are recomputed, if only that makes it fit."""
 
         def excess(step: Step) -> int:
             costs = Costs(self.dataflow, step, *self.settings)
             return sum(costs.memory) - costs.capacity()
 
-        return fitted(self.plain_step, self.batch_size, self.hardware, excess)
+        blocks = Blocks(CHIPS[platform_of(self.hardware)].chain_bytes, self.batch_size)
+        return fitted(
+            replace(self.plain_step, blocks=blocks), self.batch_size, self.hardware, excess
+        )
 
     @cached_property
     def costs(self) -> Costs:

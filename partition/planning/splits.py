@@ -53,7 +53,8 @@ class Splitter:
         choice = Choice(splits[0], parts)
         if Split.FEATURES in splits and (units := self._units(node, node, parts)):
             choice = Choice(Split.FEATURES, parts, units)
-        if Split.CONNECTIONS in splits and isinstance(edges := node.connectivity, Edges):
+        edges = node.connectivity
+        if Split.CONNECTIONS in splits and isinstance(edges, Edges) and not node.lead.along:
             uneven = _imbalance(choice.work or parts, edges.degrees)
             divided = divide_hubs(edges, parts, above[0]) if self._matters(node, uneven) else None
             if divided and divided.imbalance < uneven / _EVEN:

@@ -38,7 +38,7 @@ class Affine(Primitive):
 class RowProduct(Affine):
     """Each row times one "kernel" `(in, out)`."""
 
-    packs = True
+    packs, in_chain = True, "rows"
 
     def __init__(self, x: Node, params: Mapping[str, Param], activation: Any) -> None:
         super().__init__((*x.grid, params["kernel"].shape[-1]), x, SameSite(), params, activation)

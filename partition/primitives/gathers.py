@@ -9,13 +9,14 @@ from partition.ir.connectivity import Edges, Flat, IndexSet, SameSite
 from partition.ir.nodes import Node, Shape
 from partition.ir.placement import Split
 from partition.ir.primitive import Primitive
+from partition.ir.tables import Tables
 from partition.primitives.deferred import Array, Buffer, Context, OnnxContext, jnp, kernels, lax
 
 
 class GatherEnds(Primitive):
     """For each connection of a graph, the row of its source or of its target."""
 
-    keeps = "nothing"
+    keeps, in_chain = "nothing", "gather"
     along: Edges
     packs = True
 
@@ -24,9 +25,13 @@ class GatherEnds(Primitive):
         self.along, self.index = graph, IndexSet(graph)
         self.sources = self.halo_apart = sources
 
+    def end(self, tables: Tables) -> Array:
+        graph = tables["links"].get("0", {}).get("graph")
+        return graph["sources"] if graph else super().end(tables)
+
     def run(self, c: Context, *operands: Buffer) -> Array:
         end = c.targets
-        if self.sources:
+        if isinstance(c.place.reads[0], Edges):
             graph = kernels.Ragged(**c.reads["graph"])
             end = kernels.End(graph.sources, graph.source_starts, graph.by_source)
         return kernels.gather(c.backend, end, *operands)

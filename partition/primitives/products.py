@@ -10,11 +10,10 @@ import numpy as np
 from partition.ir.boxes import Boxes
 from partition.ir.connectivity import Edges, SameSite, Window
 from partition.ir.feature_groups import repeat, units_of_a_site
-from partition.ir.hubs import Targets, units_of
+from partition.ir.hubs import units_of
 from partition.ir.layouts import Layout, Value
 from partition.ir.links import Link
 from partition.ir.lowering import Lowering
-from partition.ir.moves import SendBack
 from partition.ir.nodes import Node, Param
 from partition.ir.operations import Compute, Inner, Target
 from partition.ir.parts import Parts, lone
@@ -71,9 +70,6 @@ class _Tabled(Affine):
                 name: Recipe((size,), _schedule, (order, ends, sizes.sites, sizes.inputs))
                 for name, (size, order) in schedules.items()
             }
-        if isinstance(targets := compute.place.adds_to, Targets):  # for the first weights' scale
-            work = compute.place.work
-            usual["degrees"] = Recipe((work.size,), _degrees, (self.edges, targets, work))
         return usual
 
     def workspace(self, compute: Compute, target: Target) -> Workspace:
@@ -97,10 +93,6 @@ def _schedule(order: Any, ends: tuple[Recipe, ...], sites: int, inputs: int, dev
     return order(*(made if len(made) > 1 else window_ends(made[0])), sites, inputs)
 
 
-def _degrees(edges: Edges, targets: Targets, work: Parts, device: int) -> np.ndarray:
-    return edges.degrees[targets.sites[work.sites(device)]]
-
-
 class Product(_Tabled):
     """y[s, f] = activation(bias[s, f] + Σ over connections e and c of kernel[e, c, f] x[e, c])"""
 
@@ -118,7 +110,7 @@ class Product(_Tabled):
     def divide(self, choice: Choice, homes: Parts, above: Parts | None) -> Work:
         reads: Any = self.connectivity
         if choice.split is Split.CONNECTIONS and choice.work:
-            units, reads, targets = units_of(reads, choice.work)
+            units, reads, targets, _ = units_of(reads, choice.work)
             return Work(units, [reads], adds_to=targets)
         units = choice.work or homes.rows(self.index)
         groups = len(units.owners) // self.sites
@@ -137,7 +129,7 @@ class Product(_Tabled):
 
     def inner(self, place: Placement, result: Value, lowering: Lowering) -> Inner:
         if place.split is not Split.FEATURES:
-            return _sent_back(place, result, lowering) if place.adds_to else Inner()
+            return super().inner(place, result, lowering)
         shape = len(place.work.owners), self.features // place.groups
         units = Node(self.name, shape, batched=self.batched, loop=self.loop)
         link = Link(units_of_a_site(self.sites, place.groups), units, place.work, place.parts)
@@ -168,13 +160,10 @@ class Product(_Tabled):
             by_group = jnp.moveaxis(kernel.reshape(*kernel.shape[:2], place.groups, -1), 2, 0)
             kernel = kernels.take(by_group, c.groups)
         y = product(kernel, jnp.zeros((place.work.size, kernel.shape[-1]), bias.dtype))
-        if inner.buffer:  # the units' results go to their sites
-            taps = c.tables["links"]["inner"]["taps"]
-            if place.adds_to:
-                sums = kernels.zeros((inner.buffer.rows, *y.shape[1:]), y)
-                y = c.move(kernels.add_at(sums, taps[:, 0], y.astype(sums.dtype)))
-            else:
-                y = lax.collapse(kernels.take(c.move(y), taps), 1, 3)
+        if place.adds_to:  # the units' results go to their sites
+            y = c.to_owners(y)
+        elif inner.buffer:
+            y = lax.collapse(kernels.take(c.move(y), c.tables["links"]["inner"]["taps"]), 1, 3)
         return c.activate(self.activation, c.scaled(y) + bias[:, :, None])
 
     def export_product(self, c: OnnxContext, x: str) -> str:
@@ -189,15 +178,6 @@ class Product(_Tabled):
         if self.shares_kernel:
             return b("MatMul", patches, kernel.reshape(rows, self.features))
         return c.times_each(patches, kernel.reshape(self.sites, rows, self.features))
-
-
-def _sent_back(place: Placement, result: Value, lowering: Lowering) -> Inner:
-    """For units that add to sites of other devices."""
-    assert place.adds_to
-    link = Link(place.adds_to, place.node, place.parts, place.work, backwards=True)
-    link.check_size()
-    sums = Value(place.node, result.layout._replace(parts=None), True, link.buffer_size)
-    return Inner((lowering.move(SendBack, sums, result, "inner", link),), link, sums)
 
 
 class TransposedProduct(_Tabled):
@@ -228,9 +208,6 @@ class TransposedProduct(_Tabled):
                 homes.rows(self.index).owners.reshape(self.grid)[nearest], len(homes.counts)
             )
         return Work(units, [SameSite()], adds_to=self.writes)
-
-    def inner(self, place: Placement, result: Value, lowering: Lowering) -> Inner:
-        return _sent_back(place, result, lowering)
 
     def _kernel(self, kernel: Any) -> Any:
         """As `[..., tap, out, in]`."""

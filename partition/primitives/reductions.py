@@ -43,14 +43,19 @@ class ReduceConnections(Primitive):
     def __init__(self, graph: Edges, e: Node, how: str) -> None:
         super().__init__((*graph.grid, e.features), [e], [Incoming(graph)])
         self.along, self.how, self.keeps = graph, how, "result" if how == "max" else "nothing"
+        self.compares, self.in_chain = (True, None) if how == "max" else (False, "sum")
 
     def run(self, c: Context, *operands: Array) -> Array:
         if self.how == "max":
             return kernels.largest(c.backend, c.targets, *operands)
-        sums = kernels.aggregate(c.backend, c.targets, *operands)
-        if self.how == "sum":
-            return sums
-        return sums / jnp.maximum(jnp.diff(c.targets.starts), 1).astype(sums.dtype)[:, None, None]
+        return self.finish(c, kernels.aggregate(c.backend, c.targets, *operands))
+
+    def finish(self, c: Context, *sums: Array) -> Array:
+        (y,) = sums
+        if self.how == "mean":
+            degrees = c.tables["degrees"] if c.place.adds_to else jnp.diff(c.targets.starts)
+            y /= jnp.maximum(degrees, 1).astype(y.dtype)[:, None, None]
+        return c.to_owners(y)
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         y = c.at_targets(operands[0], "max" if self.how == "max" else "add")
@@ -63,7 +68,7 @@ class Softmax(Primitive):
 
     keeps = "result alone"
     along: Edges
-    packs = True
+    packs = compares = True
 
     def __init__(self, graph: Edges, e: Node) -> None:
         super().__init__(e.shape, [e], [Incoming(graph)])

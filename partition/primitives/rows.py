@@ -38,6 +38,7 @@ class Rows(Primitive):
         super().__init__(shape or operands[0].shape, operands, reads, params)
         self.function, self.vectors, self.finite = function, tuple(vectors), finite
         self.pointwise, self.adds, self.random = not (params or vectors), adds, random
+        self.in_chain = None if vectors or random else "rows"
         # The compiler merges a pointwise function with its neighbours, and works it out again.
         self.keeps = keeps or ("nothing" if self.pointwise else "inputs")
 
@@ -137,7 +138,7 @@ class Activate(Rows):
 class RowNorm(Primitive):
     """Each row less its mean and over its deviation, times "scale" plus "bias". It has a kernel."""
 
-    packs = True
+    packs, in_chain = True, "rows"
 
     def __init__(self, x: Node, epsilon: float, params: Mapping[str, Param]) -> None:
         super().__init__(x.shape, [x], [SameSite()], params)

@@ -52,7 +52,7 @@ class Propagation(Primitive):
         if self.loop and not self.data and not self.operands[1].loop:
             # JAX makes what is kept, and the same at all steps, once before the loop.
             copy = c.keep(kernels.take(lax.stop_gradient(w), graph.by_source))
-        return kernels.propagate(c.backend, graph, operands[0], w, copy)
+        return c.to_owners(kernels.propagate(c.backend, graph, operands[0], w, copy))
 
     def export(self, c: OnnxContext, *operands: str) -> str:
         b, count = c.b, len(self.along.columns)

@@ -63,7 +63,7 @@ def verdict(plan: Plan, advice: bool) -> dict[str, str]:
         "Fits" if plan.costs.fits() else "Does not fit": memory(plan),
         "Speed": bottleneck(plan),
     }
-    return lines | ({"Advice": recommendation(plan)} if advice else {})
+    return lines | ({"Advice": recommendation(plan) + _same_batch(plan)} if advice else {})
 
 
 def outline(plan: Plan) -> str:
@@ -201,6 +201,17 @@ def recommendation(plan: Plan) -> str:
     more = _compared(alone[plan.devices], alone[useful])
     enough = f"For one replica, {count(useful, 'part')} would do"
     return f"{use} {enough}: {plan.devices:,} would {more}."
+
+
+def _same_batch(plan: Plan) -> str:
+    """Replicas make the total batch larger, which not every model trains well with."""
+    best, way = _advised(plan), advise(plan)["same_batch"]["recommended"]
+    if not (best and way and best["replicas"] > 1):
+        return ""
+    return (
+        f" To keep the total batch at {plan.batch_size:,} on {count(plan.devices, 'device')}, use "
+        f"{_division(way)} ({_speed(way['examples_per_second'])} examples/s)."
+    )
 
 
 def _advised(plan: Plan) -> Way | None:

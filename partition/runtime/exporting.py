@@ -54,7 +54,7 @@ def exporter(path: Path, model: Model) -> Callable[[GetLayer], None]:
 def _to_onnx(plan: Plan, get_layer: GetLayer) -> bytes:
     from partition.to_onnx import to_onnx
 
-    return to_onnx(plan.dataflow, plan.step, get_layer)
+    return to_onnx(plan.dataflow, plan.plain_step, get_layer)
 
 
 def _to_jax(plan: Plan, get_layer: GetLayer) -> bytearray:

@@ -12,7 +12,7 @@ from partition.ir.dataflow import Dataflow
 from partition.ir.nodes import Node
 from partition.ir.operations import Compute
 from partition.ir.primitive import Primitive
-from partition.ir.steps import Instruction, Loop, Recomputed, Step
+from partition.ir.steps import Loop, Step
 from partition.to_onnx.builder import Builder
 from partition.to_onnx.context import OnnxContext
 from partition.to_onnx.functions import NoOperatorError
@@ -60,12 +60,10 @@ class _Walk:
         x = self._values[node.name]
         return self.b.spread(x, self._example, 1, 1) if batched and not node.batched else x
 
-    def run(self, schedule: Sequence[Instruction | Loop | Recomputed]) -> None:
+    def run(self, schedule: Sequence[Any]) -> None:
         for item in schedule:
             if isinstance(item, Loop):
                 self._loop(item)
-            elif isinstance(item, Recomputed):
-                self.run(item.body)
             elif isinstance(item.operation, Compute):
                 node = item.operation.node
                 self._values[node.name] = self._primitive(node)

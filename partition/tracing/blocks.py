@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
+from partition.hardware.chips import CHIPS
 from partition.hardware.presets import Hardware, platform_of
 from partition.tracing.axes import Choice
 from partition.tracing.reading.code import Body, Equation, Var
@@ -18,8 +19,7 @@ from partition.tracing.reading.reader import is_index
 from partition.tracing.ways.indexing import LONGEST_TABLE
 from partition.tracing.ways.way import Sign, Way, flops
 
-# Of a block of the widest value. A CPU's stays in its cache, and so is this many times as quick.
-_CPU_BYTES, _ACCELERATOR_BYTES, _CACHE_GAIN = 2 << 20, 128 << 20, 2.5
+_CACHE_GAIN = 2.5  # a CPU's block stays in its cache, and so is this many times as quick
 _LEAST_BLOCKS = 16
 _MOST_KEPT = 0.5  # of the bytes that are held without blocks
 # The options: values up to this share of the widest are kept, and those after this many levels.
@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
 
 
 def block_bytes(hardware: Hardware) -> int:
-    return _CPU_BYTES if platform_of(hardware) == "cpu" else _ACCELERATOR_BYTES
+    return CHIPS[platform_of(hardware)].chain_bytes
 
 
 def has_large_rows(jaxpr: Any, hardware: Hardware) -> bool:

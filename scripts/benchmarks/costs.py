@@ -3,22 +3,26 @@
     python scripts/benchmarks/costs.py compiled [HARDWARE] | timed
 
 An accelerator's compiler must be installed. Times are predicted with figures that are measured
-first, as by calibrate.py.
+in the same run, as by `partition calibrate`.
 """
 
 import sys
+import tempfile
 from importlib import import_module
 from typing import Any
 
-from calibrate import calibrate, least_seconds, probes, trained_seconds
+import jax
+import numpy as np
+from meshes import mesh
 
 import partition as pt
+from partition.benchmark.calibration import fitted, probes
+from partition.benchmark.steps import time_steps
 from partition.runtime.mesh.absent import absent_mesh
 from partition.runtime.mesh.devices import keep_to_cpu
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes
 
-# A shorter step is timed within pt.train, since feeding its batch is much of its time.
-_SHORT_SECONDS = 0.05
+ROUNDS = 2
 
 # With the arguments that make a model small enough to run in 8 GB.
 ZOO: dict[str, dict[str, Any]] = {
@@ -30,6 +34,12 @@ ZOO: dict[str, dict[str, Any]] = {
     "deepface": {},
     "all_tnn": {},
     "genome": {},
+}
+ALSO_TIMED: dict[str, dict[str, Any]] = {
+    "unet": {"size": 256},
+    "gcn": {"graph": mesh(50_000), "features": 64, "classes": 8},
+    "gat": {"graph": mesh(50_000), "features": 64, "classes": 8},
+    "meshgraphnet": {"graph": mesh(5000), "blocks": 4},
 }
 
 
@@ -48,9 +58,9 @@ def compiled(hardware: str = "cpu") -> bool:
         print(f"{name:18}", end="")
         for devices in counts:
             plan = planned(name, devices, hardware)
-            if (mesh := absent_mesh(plan.hardware, plan.devices)) is None and not on_cpu:
+            if (absent := absent_mesh(plan.hardware, plan.devices)) is None and not on_cpu:
                 sys.exit(f"no compiler for {hardware} is installed; see docs/accelerators.md")
-            summary, step = plan.summary(), compile_step(plan, mesh)
+            summary, step = plan.summary(), compile_step(plan, absent)
             equal &= summary["sent_bytes"] == sent_bytes(step, devices)
             ratio = max(summary["memory_bytes"]) / memory_bytes(step)
             worst = max(worst, abs(ratio - 1))
@@ -62,17 +72,19 @@ def compiled(hardware: str = "cpu") -> bool:
 
 def timed() -> bool:
     pt.use_cpu_devices(2)
-    cases = [(name, devices) for name in ZOO for devices in (1, 2)]
-    plans = [planned(name, devices, **ZOO[name]) for name, devices in cases]
-    times = least_seconds([*plans, *probes()])  # together, so that all meet the same noise
-    print(hardware := calibrate(times[len(plans) :]))
+    zoo = ZOO | ALSO_TIMED
+    cases = [(name, devices) for name in zoo for devices in (1, 2)]
+    plans = [*(planned(name, devices, **zoo[name]) for name, devices in cases), *probes()]
+    with tempfile.TemporaryDirectory() as folder:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        # The quicker round counts, since no prediction knows a machine's noise.
+        times = np.min([[time_steps(x, 0.5)[0] for x in plans] for _ in range(ROUNDS)], 0)
+    print(hardware := fitted(times[len(cases) :]))
     print("model            devices   predicted, ms   measured, ms   ratio")
     worst = 0.0
     for (name, devices), found in zip(cases, times, strict=False):
-        plan = planned(name, devices, hardware, **ZOO[name])
+        plan = planned(name, devices, hardware, **zoo[name])
         predicted = plan.summary()["step_seconds"]
-        if found < _SHORT_SECONDS:
-            found = trained_seconds(plan)
         worst = max(worst, abs(predicted / found - 1))
         print(
             f"{name:18} {devices:5} {predicted * 1e3:15.2f} {found * 1e3:14.2f} "

@@ -10,9 +10,17 @@ import numpy as np
 import torch
 from timing import Step
 from torch import nn
-from torch_geometric.nn import GATConv, MessagePassing
+from torch_geometric.nn import GATConv, GCNConv, MessagePassing
 
 Forms = dict[str, Step]
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that a step has allocated at once, its results included."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    return np.cumsum([x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]).max()
 
 
 def csr(matrix: Any, index: type = np.int32) -> Any:
@@ -63,7 +71,22 @@ def gcn(matrix: Any, weights: Any, x: np.ndarray, dy: np.ndarray) -> Forms:
 
         return stepped(forward, w, dy)
 
+    def layered(graph: Any, values: Any) -> Step:
+        convs = [GCNConv(*own["kernel"].shape, normalize=False, bias=False) for own in w.values()]
+
+        def forward() -> Any:
+            y = given
+            for n, (conv, own) in enumerate(zip(convs, w.values(), strict=True), 1):
+                y = conv.propagate(graph, x=y @ own["kernel"], edge_weight=values)
+                y = y.relu() if n < len(w) else y
+            return y
+
+        return stepped(torch.compile(forward), w, dy)
+
+    given, entries = torch.from_numpy(x[0]), matrix.tocoo()
+    edges = torch.from_numpy(np.stack([entries.col, entries.row]).astype(np.int64))
     return {
+        "GCNConv, compiled": layered(edges, torch.from_numpy(entries.data.astype("f4"))),
         "CSR": form(lambda y: wide @ y),
         "CSR, summed": form(lambda y: torch.sparse.mm(wide, y, "sum")),
         "CSR, with its transpose": form(lambda y: Fixed.apply(y, *both)),
@@ -86,12 +109,15 @@ def gat(matrix: Any, weights: Any, x: np.ndarray, dy: np.ndarray) -> Forms:
         hidden = layers["hidden"](torch.from_numpy(x[0]), edges)
         return layers["logits"](nn.functional.elu(hidden), edges)
 
-    def step() -> Any:
-        y, gradients = inner()
-        return y, {name: {"kernel": own["lin.weight"].T} for name, own in gradients.items()}
+    def form(inner: Step) -> Step:
+        def step() -> Any:
+            y, gradients = inner()
+            return y, {name: {"kernel": own["lin.weight"].T} for name, own in gradients.items()}
 
-    inner = stepped(forward, w, dy)
-    return {"GATConv": step}
+        return step
+
+    forms = {"GATConv": forward, "GATConv, compiled": torch.compile(forward)}
+    return {name: form(stepped(each, w, dy)) for name, each in forms.items()}
 
 
 class Block(MessagePassing):
@@ -133,7 +159,7 @@ def block(matrix: Any, weights: Any, inputs: Any, dy: Any) -> Forms:
     wanted = [*(x for own in w.values() for x in own.values()), *given.values()]
     back = [torch.from_numpy(dy[name][0]) for name in given]
 
-    def form(module: Block) -> Step:
+    def form(module: Any) -> Step:
         def step() -> Any:
             results = module(*given.values(), edges)
             found = iter(torch.autograd.grad(results, wanted, back))
@@ -142,7 +168,9 @@ def block(matrix: Any, weights: Any, inputs: Any, dy: Any) -> Forms:
 
         return step
 
-    return {"joined rows": form(Block(w, False)), "at the sites": form(Block(w, True))}
+    modules = {"joined rows": Block(w, False), "at the sites": Block(w, True)}
+    compiled = {f"{name}, compiled": torch.compile(x) for name, x in modules.items()}
+    return {name: form(x) for name, x in (modules | compiled).items()}
 
 
 class Synapses(torch.autograd.Function):

@@ -11,6 +11,7 @@ import argparse
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ import numpy as np
 from flax import nnx
 from meshes import mesh
 from partition.models import connectome, gat, gcn, meshgraphnet
-from timing import Step, in_turns, meets, seconds
+from timing import in_turns, meets, seconds, tune_allocator
 
 import partition as pt
 
-TARGETS = {"gcn": 1.5, "gat": 2, "block": 1.2, "fly": 5}
+TARGETS = {"gcn": 1, "gat": 1, "block": 1.5, "fly": 5}
 rng = np.random.default_rng(0)
 
 
@@ -37,7 +38,8 @@ def prepared(model: pt.Model, batch: int = 1) -> tuple[pt.Network, Any, Any]:
     return net, {x.name: normal(x.shape) for x in model.dataflow.inputs}, dy
 
 
-def our_step(net: pt.Network, x: Any, dy: Any, inputs_too: bool = False) -> Step:
+def our_step(net: pt.Network, x: Any, dy: Any, inputs_too: bool = False) -> Any:
+    """It has the `bytes` of its temporary values and its results."""
     structure, weights, tables = nnx.split(net, nnx.Param, ...)  # type: ignore[misc]
 
     @jax.jit
@@ -46,7 +48,11 @@ def our_step(net: pt.Network, x: Any, dy: Any, inputs_too: bool = False) -> Step
         return y, *backward(dy)[: 1 + inputs_too]
 
     arguments = jax.device_put((weights, tables, x, dy))
-    return lambda: jax.block_until_ready(step(*arguments))
+    compiled = step.lower(*arguments).compile()
+    counts: Any = compiled.memory_analysis()
+    run: Any = partial(lambda: jax.block_until_ready(compiled(*arguments)))
+    run.bytes = counts.temp_size_in_bytes + counts.output_size_in_bytes
+    return run
 
 
 def on_gcn(_: Any) -> Any:
@@ -123,8 +129,12 @@ def main() -> None:
         print("; ".join(f"{form} {taken * 1e3:.0f} ms" for form, taken in first.items()))
         label = f"{name}, {ours * 1e3:.1f} ms against {theirs * 1e3:.1f}"
         met.append(meets(label, theirs / ours, TARGETS[name]))
+        if name == "block":
+            ours, theirs = step.bytes, min(map(graph_peers.peak_bytes, forms.values()))
+            met.append(meets(f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f}", theirs / ours, 2))
     sys.exit(not all(met))
 
 
 if __name__ == "__main__":
+    tune_allocator()
     main()

@@ -1,6 +1,8 @@
 """What the benchmarks share: how a step is timed, and the step of a `Network`."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,6 +19,17 @@ TURNS = 3
 Step = Callable[[], Any]
 # With a function that turns its result into y, dx, dkernel and dbias in our shapes.
 Peer = tuple[Step, Callable[..., Any]]
+
+
+def tune_allocator() -> None:
+    """Starts this program again, with a glibc that keeps freed memory. PyTorch gains most by that.
+
+    With MALLOC_TOP_PAD_=131072, which is glibc's default, the allocator stays as it comes.
+    """
+    if "MALLOC_TOP_PAD_" not in os.environ:
+        sizes = {"TRIM_THRESHOLD": 4 * 10**9, "MMAP_THRESHOLD": 4 * 10**9, "TOP_PAD": 1 << 28}
+        tuned = {f"MALLOC_{name}_": str(size) for name, size in sizes.items()}
+        os.execve(sys.executable, sys.orig_argv, os.environ | tuned)
 
 
 def seconds(

@@ -135,6 +135,45 @@ def test_shared_and_transposed_products(name, seed):
     assert_close(differentiate(transposed, table, x, dy, copies), (dx, y, dw))
 
 
+def sliding_table(rng, sites, taps, inputs):
+    """As a window's: through one tap, no two sites read the same input."""
+    table = np.stack([rng.permutation(max(sites, inputs))[:sites] for _ in range(taps)], 1)
+    unread = (table >= inputs) | (rng.random(table.shape) < pick(rng, 0, 0.1, 0.7))
+    return np.where(unread, -1, table).astype(np.int32)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shared_product_of_few_examples_and_many_features(name, seed):
+    """The native kernel's tiles then span sites."""
+    rng = np.random.default_rng(seed)
+    sites, taps, inputs = (int(rng.integers(2, most)) for most in (230, 10, 230))
+    channels, features = (pick(rng, 5, 16, 19, 32, 64, 70, 128) for _ in range(2))
+    table, batch = sliding_table(rng, sites, taps, inputs), (1, 1, 2, 3, 7)[seed % 5]
+    x, dy = normal(rng, inputs, channels, batch), normal(rng, sites, features, batch)
+    w, bias = normal(rng, taps, channels, features), normal(rng, sites, features)
+    copies = np.broadcast_to(w.astype(float), (sites, *w.shape))
+    y, backward = reference.local(table, batch_first(x), copies, bias)
+    dx, dw, dbias = backward(batch_first(dy) * (y > 0))
+    product = functools.partial(operations.local_product, kernel(name), rectify=True)
+    found = differentiate(product, table, dy, Haloed(*np.split(x, [inputs // 2 + 1])), w, bias)
+    assert_close(
+        (batch_first(found[0]), batch_first(np.concatenate(found[1])), *found[2:]),
+        (np.maximum(y, 0), dx, dw.sum(0), dbias),
+    )
+
+
+def test_the_thread_count_changes_no_bit_of_few_examples(name):
+    rng = np.random.default_rng(0)
+    table, dy = sliding_table(rng, 9000, 4, 9000), normal(rng, 9000, 16, 2)
+    operands = normal(rng, 9000, 8, 2), normal(rng, 4, 8, 16), normal(rng, 9000, 16)
+    products = (
+        functools.partial(operations.local_product, kernel(name, n, 1 << 20)) for n in (1, 7)
+    )
+    jax.tree.map(
+        np.testing.assert_array_equal, *(differentiate(f, table, dy, *operands) for f in products)
+    )
+
+
 def ragged(mask, padding):
     targets, sources = np.nonzero(mask)
     order = np.argsort(sources, kind="stable")

@@ -1,24 +1,15 @@
 """Networks on graphs and in time, against float64 formulas."""
 
-import graph_reference
 import jax
 import numpy as np
 import pytest
-from cases import KERNELS, network, output_and_gradients, pick, random_weights, tiered
+from cases import KERNELS, pick, tiered
 from derivatives import check
-from graph_nets import KINDS, random_graph_net
+from graph_nets import KINDS, check_against_float64, random_graph_net
 from graphs import with_random_splits
 from moved import moved_bytes
 
 import partition as pt
-
-
-def check_against_float64(graph, plan, kernel):
-    weights, batch = random_weights(graph.rng, graph.model), plan.batch_size
-    x, dy = graph.arrays(graph.inputs, batch), graph.arrays(graph.model.output_shape, batch)
-    expected = graph_reference.output_and_gradients(graph.steps, graph.shapes, weights, x, dy, True)
-    found = output_and_gradients(network(plan, weights, kernel=kernel), x, dy)
-    graph_reference.assert_agrees(found, expected)
 
 
 def some(seed, salt):

@@ -17,7 +17,7 @@ X, W = normal(N, F, dtype=np.float64), normal(F, 4 * F, dtype=np.float64) / 3
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, value in {
-        "_CPU_BYTES": 2500,
+        "block_bytes": lambda _: 2500,
         "_LEAST_BLOCKS": 2,
         "_CROWDED": 0,
         "_SLOWER": 99,

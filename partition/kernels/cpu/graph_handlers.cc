@@ -157,7 +157,7 @@ ffi::Error LinearGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   const int64_t size = dw->element_count(), sites = shape.batch ? shape.sites : 0;
   const std::vector<float> sums =
       SumInParts(call.workers, sites, size + shape.features, 4 * LinearSites(shape.batch),
-                 [&](float* to, Range some, int64_t worker) {
+                 [&](float* to, Range some, int64_t worker, int64_t) {
                    call.product->linear_gradient(shape, x.typed_data(), dy.typed_data(), to,
                                                  to + size, some, call.Scratch(worker));
                  });
@@ -192,7 +192,7 @@ ffi::Error NormaliseGradient(ffi::ThreadPool pool, int32_t threads, int32_t buil
   float* out = Output(dx);
   Workers workers = WorkersFor(pool, threads, rows, width);
   const std::vector<float> sums =
-      SumInParts(workers, rows, 2 * width, 256, [&](float* to, Range some, int64_t) {
+      SumInParts(workers, rows, 2 * width, 256, [&](float* to, Range some, int64_t, int64_t) {
         product->row_norm_gradient(norm, dy.typed_data(), out, to, some);
       });
   std::copy_n(sums.data(), width, dscale->typed_data());

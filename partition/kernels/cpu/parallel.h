@@ -72,18 +72,21 @@ class Workers {
   int64_t count_;
 };
 
-// The `size` sums that add(to, sites, worker) makes. They are taken apart over ranges of at least
-// `least` sites, which the shapes alone fix, so that the thread count changes no bit.
+// The `size` sums that add(to, sites, worker, slice) makes. They are taken apart over ranges of at
+// least `least` sites, which the shapes alone fix, so that the thread count changes no bit. Each of
+// the `slices` adds to other sums.
 template <typename Add>
-std::vector<float> SumInParts(Workers& workers, int64_t sites, int64_t size, int64_t least,
-                              Add add) {
+std::vector<float> SumInParts(Workers& workers, int64_t sites, int64_t size, int64_t least, Add add,
+                              int64_t slices = 1) {
   constexpr int64_t kMostParts = 64, kMostFloats = 16 << 20;
   const int64_t parts = std::clamp<int64_t>(
       std::min(sites / least, kMostFloats / std::max<int64_t>(size, 1)), 1, kMostParts);
   std::vector<float> sums(parts * size);
-  workers.For(parts, parts, [&](Range some, int64_t worker) {
-    for (int64_t i = some.begin; i < some.end; ++i) {
-      add(sums.data() + i * size, Range{sites * i / parts, sites * (i + 1) / parts}, worker);
+  workers.For(parts * slices, parts * slices, [&](Range some, int64_t worker) {
+    for (int64_t task = some.begin; task < some.end; ++task) {
+      const int64_t i = task / slices;
+      const Range own{sites * i / parts, sites * (i + 1) / parts};
+      add(sums.data() + i * size, own, worker, task % slices);
     }
   });
   for (int64_t i = 1; i < parts; ++i) {

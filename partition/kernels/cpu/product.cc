@@ -10,6 +10,7 @@
 #include "row_norm.h"
 #include "runs.h"
 #include "scalars.h"
+#include "shared.h"
 #include "tiles.h"
 #include "transpose.h"
 
@@ -289,9 +290,10 @@ float Spin(int64_t multiply_adds) {
 extern const Product PRODUCT = {
     {Forward<float>, Forward<uint16_t>, Forward<int8_t>},
     InputGradient, RaggedInputGradient, WeightGradient,
+    SharedPack, SharedProduct, SharedGradient,
     PoolForward, PoolGradient, Transpose<>,
     GraphSums, GraphDots, GraphGather, GraphLargest, GraphSoftmax,
     LinearForward, LinearGradient, RowNormForward, RowNormGradient,
-    Spin};
+    Spin, LANES};
 
 }  // namespace partition

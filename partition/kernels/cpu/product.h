@@ -70,6 +70,18 @@ struct Passing {
   int64_t weights;          // from one connection's to the next's; 0 if they all have the same
 };
 
+// A product with one kernel [tap, depth, column] for all sites, of fewer than kSharedRows examples.
+struct Shared {
+  const int32_t* table;
+  Inputs x;  // all of it, as [site, depth, batch]
+  int64_t taps, depth, columns, batch;
+  const float* zeros;  // as many as a site of x has
+  int64_t biases;      // from one site's to the next's; 0 if they all have the same
+};
+
+constexpr int64_t kSharedRows = 96;   // the sites times examples that it takes at a time
+constexpr int64_t kWidestPanel = 64;  // to which its packed kernel's columns may be padded
+
 struct RowNorm {
   const float *x, *scale;
   int64_t width;
@@ -105,6 +117,13 @@ struct Product {
   // Writes dw and dbias for the output sites in `sites`. To a shared dw it adds.
   void (*weight_gradient)(const Shape&, const Table&, const Inputs& x, const float* dy, float* dw,
                           float* dbias, Range sites, float* scratch);
+  // Lays out a shared kernel for the product, or its transpose for the input's gradient.
+  void (*shared_pack)(const Shared&, const float* w, bool transposed, float* packed);
+  // Writes those sites, the first of them at `y`. The bias may be null.
+  void (*shared_product)(const Shared&, const float* packed, const float* bias, bool rectify,
+                         float* y, Range sites);
+  // Adds to those taps of dw.
+  void (*shared_gradient)(const Shared&, const float* dy, float* dw, Range sites, Range taps);
   // Writes y for the output sites in `sites`.
   void (*pool)(const Pool&, float* y, Range sites);
   // Writes dx for those input sites, the first of them at `dx`.
@@ -133,6 +152,7 @@ struct Product {
   void (*row_norm_gradient)(const RowNorm&, const float* dy, float* dx, float* sums, Range rows);
   // Does that many multiply-adds, all in registers, to measure the processor's peak.
   float (*spin)(int64_t multiply_adds);
+  int64_t lanes;  // the floats in a vector
 };
 
 // The builds that this processor can run, fastest first. It gives null past the last.

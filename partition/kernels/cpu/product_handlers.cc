@@ -1,5 +1,8 @@
 // The calls of the local product and its gradients.
 #include <algorithm>
+#include <memory>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "handlers.h"
@@ -54,6 +57,43 @@ class Call {
     visit(Inputs{{0, shape.inputs}, split, x_.typed_data<float>(), halo_}, sites);
   }
 
+  // Whether sites fill the registers better than examples do, for a result that is that wide.
+  bool BySites(int64_t columns) const {
+    return table.shared && !batch_first_ && shape.batch < 2 * product->lanes &&
+           columns > shape.batch;
+  }
+
+  Shared Forwards() const {
+    const Inputs x{{0, shape.inputs}, split, x_.typed_data<float>(), halo_};
+    return {table.entries, x, table.taps, shape.channels, shape.features, shape.batch, nullptr, 0};
+  }
+
+  // Calls body(op, packed, some) for ranges that tile the `sites` of a shared product's result.
+  template <typename Body>
+  void ForSites(Shared op, const float* w, bool transposed, int64_t sites, Body body) {
+    const std::vector<float> zeros(op.depth * op.batch);
+    const std::unique_ptr<float[]> room(
+        new float[op.taps * op.depth * (op.columns + kWidestPanel) + kLine]);
+    op.zeros = zeros.data();
+    product->shared_pack(op, w, transposed, Aligned(room.get()));
+    const int64_t step = kSharedRows / op.batch;
+    workers.For((sites + step - 1) / step, 64, [&](Range some, int64_t) {
+      body(op, Aligned(room.get()), Range{some.begin * step, std::min(some.end * step, sites)});
+    });
+  }
+
+  // For each input and tap, the site that reads it there. It is empty if several do.
+  std::vector<int32_t> Inverse() const {
+    std::vector<int32_t> readers(shape.inputs * table.taps, -1);
+    for (int64_t s = 0; s < shape.sites; ++s) {
+      for (int64_t t = 0; t < table.taps; ++t) {
+        const uint32_t input = table.entries[s * table.taps + t];
+        if (input < shape.inputs && std::exchange(readers[input * table.taps + t], s) >= 0) return {};
+      }
+    }
+    return readers;
+  }
+
   const Shape shape;
   const int64_t split;
   const Table table;
@@ -95,6 +135,16 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, bool ba
     return Mismatch();
   if (call.shape.batch == 0) return ffi::Error::Success();
   float* out = Output(y);
+  if (stored == 0 && call.BySites(call.shape.features)) {
+    Shared op = call.Forwards();
+    op.biases = op.columns;
+    call.ForSites(op, w.typed_data<float>(), false, call.shape.sites,
+                  [&](const Shared& op, const float* packed, Range sites) {
+                    call.product->shared_product(op, packed, bias.typed_data(), rectify,
+                                                 out + sites.begin * op.columns * op.batch, sites);
+                  });
+    return ffi::Error::Success();
+  }
   call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
     call.Read(sites, [&](const Inputs& inputs, Range some) {
       call.product->forward[stored](call.shape, call.table, inputs, w.untyped_data(),
@@ -112,9 +162,23 @@ ffi::Error InputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, b
   if (!call.valid || call.table.starts || dx->element_type() != ffi::F32) return Mismatch();
   const Shape& shape = call.shape;
   if (shape.batch == 0) return ffi::Error::Success();
+  float *out = Output(dx), *halo = Output(dhalo);
+  const auto readers = call.BySites(shape.channels) ? call.Inverse() : std::vector<int32_t>();
+  if (!readers.empty()) {  // it is then a product too, of dy
+    const Inputs cotangent{{0, shape.sites}, shape.sites, dy.typed_data(), nullptr};
+    const Shared backwards{readers.data(), cotangent,   call.table.taps, shape.features,
+                           shape.channels, shape.batch, nullptr,         0};
+    call.ForSites(backwards, w.typed_data(), true, shape.inputs,
+                  [&](const Shared& op, const float* packed, Range inputs) {
+                    ForEachPiece(inputs, call.split, op.columns * op.batch, out, halo,
+                                 [&](Range some, float* to) {
+                                   call.product->shared_product(op, packed, nullptr, false, to, some);
+                                 });
+                  });
+    return ffi::Error::Success();
+  }
   const RowRanges ranges(call.workers, call.table.entries, shape.sites, call.table.taps,
                         shape.inputs);
-  float *out = Output(dx), *halo = Output(dhalo);
   call.workers.For(shape.inputs, 32, [&](Range inputs, int64_t worker) {
     auto fill = [&](Range some, float* to) {
       call.product->input_gradient(shape, call.table, ranges.To(some), w.typed_data(),
@@ -156,7 +220,7 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   if (!call.valid || !Is(*dbias, {shape.sites, shape.features})) return Mismatch();
   float* out = Output(dw);
   const int64_t size = dw->element_count();
-  auto compute = [&](float* to, Range sites, int64_t worker) {
+  auto compute = [&](float* to, Range sites, int64_t worker, int64_t = 0) {
     call.Read(sites, [&](const Inputs& inputs, Range some) {
       call.product->weight_gradient(shape, call.table, inputs, dy.typed_data(), to,
                                     dbias->typed_data(), some, call.Scratch(worker));
@@ -170,7 +234,23 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
     }
     return ffi::Error::Success();
   }
-  std::copy_n(SumInParts(call.workers, shape.sites, size, 16, compute).data(), size, out);
+  if (!call.BySites(shape.features) || shape.batch == 0) {
+    std::copy_n(SumInParts(call.workers, shape.sites, size, 16, compute).data(), size, out);
+    return ffi::Error::Success();
+  }
+  // Threads divide the taps too, if there are few parts.
+  const int64_t taps = call.table.taps, least = 2048 / shape.batch;
+  const int64_t slices = shape.sites < 4 * least * call.workers.count() ? taps : 1;
+  auto add = [&](float* to, Range sites, int64_t, int64_t slice) {
+    const Range some{taps * slice / slices, taps * (slice + 1) / slices};
+    call.product->shared_gradient(call.Forwards(), dy.typed_data(), to, sites, some);
+    if (slice) return;
+    const float* from = dy.typed_data();
+    for (int64_t i = sites.begin * shape.features; i < sites.end * shape.features; ++i) {
+      dbias->typed_data()[i] = std::reduce(from + i * shape.batch, from + (i + 1) * shape.batch);
+    }
+  };
+  std::copy_n(SumInParts(call.workers, shape.sites, size, least, add, slices).data(), size, out);
   return ffi::Error::Success();
 }
 

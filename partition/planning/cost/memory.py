@@ -173,6 +173,8 @@ def _newly_kept(step: Step, size: _Sizes, names: Iterable[str], known: set[Value
     for name in names:
         compute = step.computes[name]
         node, new = compute.node, set(compute.kept) - known
+        if chain := step.chains.get(name):
+            new = {*_pieces(chain.operands)} - known
         if node.crosses in ("sequence", "fixed"):
             new = set(compute.inputs) - known
         states = node.times * size.of(compute.result) * (node.crosses == "state")
@@ -192,6 +194,11 @@ def _received(step: Step, name: str, size: _Sizes, looped: bool = False) -> int:
 def _passing(step: Step, name: str, size: _Sizes) -> int:
     """What a primitive holds only while it runs: the gradients of its result and of its buffers."""
     compute = step.computes[name]
+    if chain := step.chains.get(name):
+        made = [op.result for op in (*chain.gathers, *chain.rows)]
+        block = size.of_all(made) * chain.size // made[0].rows
+        sums = [op.inner.buffer or op.result for op in chain.sums]
+        return block + size.of_all(x for x in (*chain.operands, *chain.results, *sums) if x.learned)
     if compute.place.split is Split.NONE or compute.node.fuses:
         return 0
     passing = size.of(compute.result)

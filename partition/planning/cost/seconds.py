@@ -62,12 +62,12 @@ class Clock:
         moves = (op for op in (*operations, *inner) if isinstance(op, Move))
         copied = self._passes.moved * sum(x.copied(batch) * x.times for x in moves) * FLOAT_BYTES
         transfers = (x for op in operations for x in op.transfers(batch))
-        waits = [(transfer_seconds(x, self._devices, self._hardware), x.times) for x in transfers]
+        waits = [(*transfer_seconds(x, self._devices, self._hardware), x) for x in transfers]
         return Seconds(
             sum(flops for flops, _ in work) / self._speed,
             (copied + sum(moved for _, moved in work)) / self._bandwidth,
-            sum(links * times for (links, _), times in waits),
-            sum(latency * times for (_, latency), times in waits),
+            sum(links * x.times for links, _, x in waits),
+            sum(latency * x.times for _, latency, x in waits if not x.joined),
             self._hardware.layer_latency * node.times,
         )
 

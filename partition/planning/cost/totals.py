@@ -4,13 +4,14 @@ from functools import cached_property
 from typing import Any
 
 from partition.hardware.machine import REUSED_BYTES
+from partition.hardware.measured import as_measured
 from partition.hardware.presets import Hardware, share_of_a_host, usable_share
 from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.moves import Transfer
 from partition.ir.placement import Split
 from partition.ir.steps import Step
 from partition.planning.cost.memory import input_bytes, memory, untouched_bytes, weight_bytes
-from partition.planning.cost.seconds import Clock, Seconds, collective_seconds
+from partition.planning.cost.seconds import Clock, Seconds, collective_seconds, transfer_seconds
 
 
 class Costs:
@@ -19,6 +20,7 @@ class Costs:
     ) -> None:
         self._flow, self._step, self._devices = flow, step, devices
         self._batch, self._hardware, self._dtype = batch, hardware, dtype
+        self._timed = as_measured(hardware)
         self.memory = memory(flow, step, batch, hardware)
 
     @cached_property
@@ -31,6 +33,13 @@ class Costs:
             name: [x for op in own if op in self._step.used for x in op.transfers(self._batch)]
             for name, own in self._step.layers.items()
         }
+
+    @cached_property
+    def _again(self) -> set[str]:
+        """The layers that the backward pass computes again, other than in a loop."""
+        chains = self._step.chains
+        own = (self._step.computes[name].node for name in chains)
+        return self._step.recomputed | {x.scope for x in own if x.in_chain != "sum"}
 
     @property
     def traced(self) -> Any:
@@ -53,15 +62,18 @@ class Costs:
     def seconds(self, replicas: int = 1) -> dict[str, Seconds]:
         """By layer. They share the time of mapping memory by how much they read and write, and
         evenly the time in which a host gives each of its devices a batch and starts its step."""
-        clock = Clock(self._devices, self._batch, self._hardware, self._dtype, replicas)
-        step = self._step
-        layers = {k: clock.layer(own, k in step.recomputed) for k, own in step.layers.items()}
+        clock = Clock(self._devices, self._batch, self._timed, self._dtype, replicas)
+        layers = {k: clock.layer(own, k in self._again) for k, own in self._step.layers.items()}
+        joined = ((name, x) for name, own in self.transfers.items() for x in own if x.joined)
+        if first := next(joined, None):  # whose gradient comes last
+            latency = transfer_seconds(first[1], self._devices, self._timed)[1]
+            layers[first[0]] = (own := layers[first[0]])._replace(latency=own.latency + latency)
         mapping = clock.mapping(max(self.temporary_bytes - REUSED_BYTES, 0))
         factor = 1 + mapping / sum(each.memory for each in layers.values())
         if self.traced:
             layers[self._flow.layers[-1].name], factor = self.traced.seconds, 1
-        fed = min(self._devices * replicas, self._hardware.devices_per_host)
-        start = fed * self._hardware.step_latency / len(layers)
+        fed = min(self._devices * replicas, self._timed.devices_per_host)
+        start = fed * self._timed.step_latency / len(layers)
         return {
             name: each._replace(memory=each.memory * factor, overhead=each.overhead + start)
             for name, each in layers.items()
@@ -71,8 +83,8 @@ class Costs:
         """Of replicas in step, which sum each part's gradients."""
         places, batch = [op.place for op in self._step.computes.values()], self._batch * replicas
         trained = sum(weight_bytes(x, True) - untouched_bytes(x, batch) for x in places)
-        on_a_host = max(self._hardware.devices_per_host // self._devices, 1)
-        summing = collective_seconds(2 * trained, 2, replicas, on_a_host, self._hardware)
+        on_a_host = max(self._timed.devices_per_host // self._devices, 1)
+        summing = collective_seconds(2 * trained, 2, replicas, on_a_host, self._timed)
         return sum(map(sum, self.seconds(replicas).values())) + sum(summing)
 
     def summary(self) -> dict[str, Any]:
@@ -99,7 +111,8 @@ class Costs:
             "output_shape": list(layer.shape),
             "split": place.split.value,
             "steps": layer.times,
-            "recomputed": name in self._step.recomputed or layer.loop is not None,
+            "recomputed": name in self._again or layer.loop is not None,
+            "block": chain.size if (chain := self._step.chains.get(name)) else None,
             "parameters": layer.num_parameters,
             "needed_bytes": sum(transfer.needed for transfer in moved),
             "sent_bytes": sum(transfer.sent for transfer in moved),

@@ -10,15 +10,18 @@ from scipy import sparse
 from partition.errors import UsageError
 from partition.ir.connectivity import Edges, Everything, Incoming, SameSite, Selective
 from partition.ir.dataflow import Dataflow
-from partition.ir.parts import cut_work
+from partition.ir.parts import Parts, cut_work
+from partition.ir.slabs import Slabs
 from partition.planning.cut.balance import excess, rebalance
 from partition.planning.cut.grids import COPIES_FOR_A_MESSAGE
 from partition.planning.cut.hypergraphs import CutError, Hypergraph, cuts_of, one_hot
 from partition.planning.cut.neighbours import follow_anchors
+from partition.planning.cut.pooling import Pooling
 from partition.planning.cut.propagation import cut_without_structure
 from partition.planning.cut.spaces import Space
 
 MOST_CONNECTIONS = 100_000_000
+_SLAB_EXCESS = 0.05  # of a mean part, by which slabs may be less even than a cut
 
 
 class _Read(NamedTuple):
@@ -30,22 +33,46 @@ class _Read(NamedTuple):
     readers: Space
 
 
+class Graphs(NamedTuple):
+    flow: Dataflow
+    spaces: dict[str, Space]
+    pooling: dict[Edges, Pooling]
+
+
+def in_slabs(graphs: Graphs, space: Space, devices: int) -> np.ndarray | None:
+    """The owners under which an output lies where a loss wants it. It gives them only if the
+    largest halo that they could have is less than it would take to move the output."""
+    ends = [x for x in space.layers if x.name in graphs.flow.output_names and x.index.plain]
+    if not ends or (output := max(ends, key=lambda x: x.features)).is_vector:
+        return None
+    slabs = Slabs(output.grid, devices)
+    parts = Parts(slabs.unpadded(slabs.parts.owners.reshape(slabs.window.grid), 0), devices)
+    spared = output.sites * output.features * COPIES_FOR_A_MESSAGE * (1 - 1 / devices)
+    for read, cost in _costs(graphs, space).items():
+        if read.source is space:
+            return None
+        spared -= cost * sum(len(read.connectivity.sources(parts.sites(d))) for d in range(devices))
+    even = excess(parts.owners, _loads(graphs, space), devices) <= _SLAB_EXCESS
+    return parts.owners if spared > 0 and even else None
+
+
+def _costs(graphs: Graphs, space: Space) -> Counter[_Read]:
+    costs: Counter[_Read] = Counter()
+    for read, cost in _reads(graphs):
+        if space in (read.source, read.readers):
+            costs[read] += cost
+    return costs
+
+
 def cut_space(
-    flow: Dataflow,
-    spaces: dict[str, Space],
-    space: Space,
-    owners_of: Callable[[Space], np.ndarray | None],
-    devices: int,
+    graphs: Graphs, space: Space, owners_of: Callable[[Space], np.ndarray | None], devices: int
 ) -> np.ndarray:
     """The owner of each site, given the owners of those other spaces that have them already."""
-    loads = _loads(flow, space)
+    loads = _loads(graphs, space)
     weights = _weights(loads)
     if devices >= len(weights):
         return cut_work(np.ones_like(weights), devices)
-    costs: Counter[_Read] = Counter()
-    for read, cost in _reads(flow, spaces):
-        if space in (read.source, read.readers):
-            costs[read] += cost
+    costs = _costs(graphs, space)
     inside = {read.connectivity for read in costs if read.source is read.readers}
     reads = [read for read in costs if read.source or read.connectivity not in inside]
     size = sum(np.prod(read.readers.grid) * read.connectivity.size for read in reads)
@@ -88,12 +115,12 @@ def best_cut(graph: Hypergraph, loads: np.ndarray) -> np.ndarray:
     return min(found, key=lambda owners: (excess(owners, loads, devices), graph.cut(owners)))
 
 
-def _loads(flow: Dataflow, space: Space) -> np.ndarray:
+def _loads(within: Graphs, space: Space) -> np.ndarray:
     """[site, kind]: the work of each kind of layer in the space."""
-    graphs = dict.fromkeys(
-        edges if (edges := node.edges or node.index.edges) and edges.size else None
-        for node in space.layers
-    )
+    flow, _, pooling = within
+    own = (node.edges or node.index.edges for node in space.layers)
+    graphs = dict.fromkeys(x if x and x.size and x not in pooling else None for x in own)
+    graphs |= {x.reverse: None for x in pooling.values() if x.sources is space}
     names = {node.name for node in space.layers}
     if any(isinstance(x.connectivity, Everything) and x.inputs[0] in names for x in flow.layers):
         graphs[None] = None
@@ -101,10 +128,17 @@ def _loads(flow: Dataflow, space: Space) -> np.ndarray:
     return np.stack([edges.degrees if edges else alike for edges in graphs], 1).astype(np.int64)
 
 
-def _reads(flow: Dataflow, spaces: dict[str, Space]) -> Iterator[tuple[_Read, int]]:
+def _reads(graphs: Graphs) -> Iterator[tuple[_Read, int]]:
     """Each way in which sites read other sites, with the cost of sending one site."""
+    flow, spaces, pooling = graphs
     for node in flow.primitives:
         if not (own := spaces.get(node.scope)) or not (node.index.plain or node.along):
+            continue
+        if node.along and node.along in pooling:  # all but a gather of sources moves targets' rows
+            sources, reverse = pooling[node.along]
+            if not (node.index.edges and node.along in node.reads):
+                cost = node.features * COPIES_FOR_A_MESSAGE
+                yield _Read(reverse, reverse.inputs, own, sources), cost
             continue
         for connectivity, source in zip(node.reads, node.operands, strict=True):
             above = spaces.get(source.scope) if source.index.plain else None

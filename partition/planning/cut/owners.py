@@ -10,6 +10,7 @@ from partition.ir.connectivity import Edges, Flat, Window
 from partition.ir.dataflow import Dataflow, LayerNode
 from partition.ir.parts import Parts, cut_line, cut_work
 from partition.planning.cut.grids import COPIES_FOR_A_MESSAGE, Cuts, choose_cuts, cut_grid
+from partition.planning.cut.pooling import find_pooling, graph_of
 from partition.planning.cut.spaces import Space, find_spaces
 
 # Given an earlier plan for other devices, a graph is cut anew only up to this many connections.
@@ -28,6 +29,13 @@ class Owners:
         self._known = {spaces[n]: pinned[n] for n in reversed(spaces) if n in pinned}
         same = {name: x for name, x in before.items() if len(x.counts) == devices}
         self._on_graphs = self._find_graphs() if devices > 1 else []
+        self._pooling, self._connections = (
+            find_pooling(flow, spaces, devices, pinned),
+            dict[Edges, Parts](),
+        )
+        for space in self._on_graphs:
+            if space not in self._known and (slabs := self._in_slabs(space)) is not None:
+                self._known[space] = Parts(slabs, devices)
         large = sum(len(edges.columns) for edges in flow.edges.values()) > _QUICK_CONNECTIONS
         while waiting := [space for space in self._on_graphs if space not in self._known]:
             # Onwards from owners that are settled. Otherwise from the last layer to the first, so
@@ -41,6 +49,15 @@ class Owners:
     def of(self, node: LayerNode) -> Parts:
         space = self._spaces.get(node.name)
         return (space and self._known.get(space)) or self._grid(node.home_grid)
+
+    def of_connections(self, node: LayerNode) -> Parts | None:
+        """Of those that it works on, if they lie with their sources."""
+        if (edges := graph_of(node)) not in self._pooling or not edges:
+            return None
+        if edges not in self._connections:
+            sources = self.of(self._pooling[edges].sources.layers[0])
+            self._connections[edges] = Parts(sources.owners[edges.columns], self._devices)
+        return self._connections[edges]
 
     def is_cut(self, node: LayerNode) -> bool:
         return self._spaces.get(node.name) in self._known
@@ -67,13 +84,19 @@ class Owners:
         sources = filter(None, (self._spaces.get(node.inputs[0]) for node in readers))
         return any(map(self._is_settled, sources))
 
+    def _in_slabs(self, space: Space) -> np.ndarray | None:
+        from partition.planning.cut.graphs import Graphs, in_slabs  # imports SciPy
+
+        return in_slabs(Graphs(self._flow, self._spaces, self._pooling), space, self._devices)
+
     def _cut_graph(self, space: Space) -> np.ndarray:
-        from partition.planning.cut.graphs import cut_space  # imports SciPy and Mt-KaHyPar
+        from partition.planning.cut.graphs import Graphs, cut_space
 
         def owners_of(other: Space) -> np.ndarray | None:
             return self.of(other.layers[0]).owners if self._is_settled(other) else None
 
-        return cut_space(self._flow, self._spaces, space, owners_of, self._devices)
+        graphs = Graphs(self._flow, self._spaces, self._pooling)
+        return cut_space(graphs, space, owners_of, self._devices)
 
     def _follow(self, space: Space, before: Parts) -> np.ndarray:
         if len(before.counts) == self._devices:

@@ -13,10 +13,12 @@ from jax.ad_checkpoint import checkpoint_name
 from partition.errors import UsageError
 from partition.ir.operations import Compute, Target
 from partition.ir.tables import Tables
+from partition.kernels.buffers import add_at
 from partition.kernels.choice import KernelBackend
 from partition.kernels.graphs import gather
 from partition.kernels.protocol import NARROW
 from partition.kernels.ragged import End
+from partition.kernels.varying import zeros
 from partition.runtime.communication.moves import KEPT, Mover
 from partition.runtime.execution.batches import BatchSlice
 
@@ -93,6 +95,13 @@ class Context:
         move = next(self._moves, None)
         return self.mover(move, x) if move else x
 
+    def to_owners(self, y: Array) -> Array:
+        """Adds up the results of units of work on their sites, if they are not those already."""
+        if not (self.place.adds_to and (buffer := self.compute.inner.buffer)):
+            return y
+        sums, taps = zeros((buffer.rows, *y.shape[1:]), y), self.tables["links"]["inner"]["taps"]
+        return self.move(add_at(sums, taps[:, 0], y.astype(sums.dtype)))
+
     def keep(self, x: Array) -> Array:
         """`x`, which the backward pass will never compute again."""
         return checkpoint_name(x, KEPT)
@@ -142,9 +151,8 @@ class Context:
 
 
 def result_shape(compute: Compute, tables: Tables, examples: int) -> tuple[int, int, int]:
-    if compute.node.on:
-        return len(tables["sites"]), compute.node.features, 1
-    return compute.result.rows, compute.node.features, examples
+    rows = len(tables["sites"]) if "sites" in tables else compute.result.rows
+    return rows, compute.node.features, 1 if compute.node.on else examples
 
 
 def _scramble(bits: Array) -> Array:

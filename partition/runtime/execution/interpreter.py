@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
+from partition.ir.chains import Chain
 from partition.ir.layouts import Value
 from partition.ir.links import Link
-from partition.ir.operations import Compute, Operation, Output, Target
-from partition.ir.steps import Instruction, Loop, Recomputed, Step
+from partition.ir.operations import Compute, Instruction, Operation, Output, Target
+from partition.ir.primitive import Primitive
+from partition.ir.steps import Loop, Recomputed, Step
 from partition.ir.tables import Tables
 from partition.kernels.buffers import Buffer, joined, of_pieces, pieces, take
+from partition.kernels.chains import Arrays, Ends, in_blocks
 from partition.kernels.choice import KernelBackend
 from partition.kernels.operations import repeated, transpose
 from partition.kernels.order import after, apart
@@ -50,7 +53,9 @@ class Interpreter:
         statistics = self._run(step.schedule, values)
         return {name: values[op.result] for name, op in step.outputs.items()}, statistics
 
-    def _run(self, schedule: Sequence[Instruction | Loop | Recomputed], values: Values) -> ByLayer:
+    def _run(
+        self, schedule: Sequence[Instruction | Chain | Loop | Recomputed], values: Values
+    ) -> ByLayer:
         """Adds to the `values`, and gives the new running statistics."""
         statistics: ByLayer = {}
         for item in schedule:
@@ -58,6 +63,8 @@ class Interpreter:
                 found = self._loop(item, values)
             elif isinstance(item, Recomputed):
                 found = self._recomputed(item, values)
+            elif isinstance(item, Chain):
+                found = self._chain(item, values)
             else:
                 with jax.named_scope(item.primitive.partition("\t")[0]):
                     values[item.operation.result], found = self._one(*item, values)
@@ -90,6 +97,37 @@ class Interpreter:
             arrays, statistics = again()
         values.update(zip(made, arrays, strict=True))
         return statistics
+
+    def _chain(self, chain: Chain, values: Values) -> ByLayer:
+        bare = replace(self, weights={}, tables={}, key=None, updated=())
+
+        def block(numbers: Array, given: Arrays) -> Arrays:
+            tables = {op.node.name: {"sites": numbers} for op in chain.computes}
+            own = dict(zip(chain.given, given.rows, strict=True))
+            for op, x in zip(chain.gathers, given.ends, strict=True):
+                own[op.result] = x.astype(bare.backend.dtype)
+            local = replace(bare, weights=given.shared, tables=tables)
+            local._run([Instruction(op.node.name, op) for op in chain.rows], own)
+            sums = [local._read(op, own)[0] for op in chain.sums]
+            return Arrays([own[x] for x in chain.results], sums, {})
+
+        weights: ByLayer = {}
+        for node in (op.node for op in chain.rows):
+            for name, holder in _holders(node).items():
+                weights.setdefault(holder, {})[name] = self.weights[holder][name]
+        gathered = [joined(self._read(op, values)[0]) for op in chain.gathers]
+        given = Arrays([values[x] * 1.0 for x in chain.given], gathered, weights)
+        read, written = (
+            [op.node.end(self.tables[op.node.name]) for op in ops]
+            for ops in (chain.gathers, chain.sums)
+        )
+        ends = Ends(self.tables[chain.rows[0].node.name]["sites"], read, written)
+        sites = [len(self.tables[op.node.name]["graph"]["starts"]) - 1 for op in chain.sums]
+        found = in_blocks(self.backend, chain.size, block, ends, given, sites)
+        values.update(zip(chain.results, found.rows, strict=True))
+        for op, sums in zip(chain.sums, found.ends, strict=True):
+            values[op.result] = self._compute(op, [sums], op.node.finish)[0]
+        return {}
 
     def _loop(self, loop: Loop, values: Values) -> ByLayer:
         def named(ops: list[Compute], *how: str) -> dict[str, Compute]:
@@ -125,7 +163,8 @@ class Interpreter:
         for name, op in lasts.items():
             shape = result_shape(op, self.tables[op.node.name], self.batch.size)
             start[name] = vary(jnp.zeros(shape, self.backend.dtype))
-        measured = (t.operation.node for t in loop.body if isinstance(t.operation, Compute))
+        body_ops = (x.operation for x in loop.body if isinstance(x, Instruction))
+        measured = (op.node for op in body_ops if isinstance(op, Compute))
         running: ByLayer = {}
         for node in (x for x in measured if x.scope in self.measuring):
             for name in node.running:
@@ -158,9 +197,11 @@ class Interpreter:
         axis = 0 if value.layout.batch_first else 2
         return jax.tree.map(lambda piece: repeated(piece, self.batch.size, axis), x)
 
-    def _compute(self, op: Compute, buffers: list[Buffer]) -> tuple[Array, ByLayer]:
-        node, layer = op.node, op.node.scope
-        holders = {name: param.tied_to or layer for name, param in node.params.items()}
+    def _compute(
+        self, op: Compute, buffers: list[Buffer], rule: Any = None
+    ) -> tuple[Array, ByLayer]:
+        """By the primitive's `run`, or by another `rule` of it."""
+        node, layer, holders = op.node, op.node.scope, _holders(op.node)
         if "kernel" in holders and SCALE in self.layouts[holders["kernel"]]:
             holders[SCALE] = holders["kernel"]
         own = {name: self.weights[holder][name] for name, holder in holders.items()}
@@ -181,7 +222,7 @@ class Interpreter:
         mover, scale = Mover(backend, self.batch, self.tables[node.name]), own.pop(SCALE, None)
         given = op, backend, self.target, mover, own, scale, batch, self.key
         context = Context(*given, measuring=layer in self.measuring)
-        y = node.run(context, *buffers).astype(backend.dtype)
+        y = (rule or node.run)(context, *buffers).astype(backend.dtype)
         return y, {layer: context.running} if context.running else {}
 
     def _output(self, op: Output, tables: Tables, y: Array) -> Array:
@@ -196,6 +237,11 @@ class Interpreter:
             y = take(y, tables["links"]["output"]["taps"][:, 0])
             shape = (*op.slabs.shape, *shape[len(node.grid) :])
         return transpose(self.backend, y.reshape(*shape, y.shape[2]), len(shape))
+
+
+def _holders(node: Primitive) -> dict[str, str]:
+    """The layer that holds each of its weights."""
+    return {name: param.tied_to or node.scope for name, param in node.params.items()}
 
 
 def _as_read(link: Link, tables: Tables, x: Any) -> Buffer:
