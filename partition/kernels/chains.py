@@ -6,7 +6,7 @@ that it makes on the way is ever kept.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from partition.kernels.blocks import Block, for_blocks
 from partition.kernels.buffers import add_at, take
 from partition.kernels.choice import KernelBackend
 from partition.kernels.forms import linear
+from partition.kernels.order import after
 from partition.kernels.tangents import filled, with_tangent
 from partition.kernels.varying import vary_alike, vary_like
 
@@ -112,12 +113,17 @@ def _tangent(loop: _Loop, y: Arrays, operands: Any, tangents: Any) -> Arrays:
     return linear(there, back, filled(tangents[1], operands[1]), *operands, like=lambda: y)
 
 
+def _rows_of(block: Block, flat: Array, like: Array) -> Array:
+    return block.of(flat).reshape(block.size, *like.shape[1:])
+
+
 @with_tangent(_tangent, static=1)
 def _run(loop: _Loop, ends: Ends, given: Arrays) -> Arrays:
     def body(block: Block, y: Arrays) -> Arrays:
         numbers, read, written = jax.tree.map(block.of, ends)
         gathered = jax.tree.map(partial(loop.backend.run, "gather"), read, given.ends)
-        operands = Arrays(jax.tree.map(block.of, given.rows), gathered, given.shared)
+        rows = jax.tree.map(partial(_rows_of, block), flat, given.rows)
+        operands = Arrays(rows, gathered, given.shared)
         new = loop.function((numbers, block.fresh), operands)
         return Arrays(
             jax.tree.map(block.put, y.rows, new.rows),
@@ -125,5 +131,11 @@ def _run(loop: _Loop, ends: Ends, given: Arrays) -> Arrays:
             jax.tree.map(lax.add, y.shared, new.shared),
         )
 
-    start = jax.tree.map(lambda x: vary_like(jnp.zeros_like(x), ends.numbers), loop.results)
+    # As matrices, or XLA would copy one example's to a layout that differs only in name.
+    flat = jax.tree.map(lambda x: lax.collapse(x, 1), given.rows)
+    # Zeros that wait for the operands, or XLA would make them once, keep them, and copy them.
+    zero = reduce(
+        lambda x, y: after(y, x), jax.tree.leaves(given), vary_like(jnp.float32(0), ends.numbers)
+    )
+    start = jax.tree.map(lambda x: lax.broadcast(zero.astype(x.dtype), x.shape), loop.results)
     return for_blocks(len(ends.numbers), loop.size, body, start)

@@ -13,11 +13,11 @@ from jax import Array, lax
 from partition.kernels.buffers import Buffer, lengths, pieces
 from partition.kernels.choice import KernelBackend
 from partition.kernels.convolution import Convolution
-from partition.kernels.cuda.schedule import Scheduled
+from partition.kernels.cuda.schedule import Scheduled, plain
 from partition.kernels.forms import Form, gradient, linear
 from partition.kernels.order import after
 from partition.kernels.protocol import Geometry
-from partition.kernels.ragged import Ragged, Table
+from partition.kernels.ragged import Ragged, Table, count_sites
 from partition.kernels.tangents import filled, moves, with_tangent
 from partition.kernels.varying import vary_alike, zeros
 
@@ -44,7 +44,8 @@ def local_product(
 ) -> Array:
     """y[s, f, b] = bias[s, f] + Σ over t and c of w[s, t, c, f] x[table[s, t], c, b]
 
-    A `w` of [taps, c, f] serves all sites. With a ragged table it is [connections, c, f].
+    A `w` of [taps, c, f] serves all sites, as does a bias of one row.
+    With a ragged table it is [connections, c, f].
     An x that is `batch_first` is [b, site, c], of any type. `rectify` applies a ReLU.
     With `boxes` it is XLA's convolution, and the table is as `convolution` describes.
     """
@@ -144,8 +145,9 @@ class _Product(Form):
     def batch_axes(self) -> tuple[int | None, ...]:
         return 0 if self.batch_first else 2, None, 2
 
-    def result_shape(self, x: Buffer, bias: Array) -> tuple[int, ...]:
-        return *bias.shape, pieces(x)[0].shape[0 if self.batch_first else 2]
+    def result_shape(self, table: Any, x: Buffer, bias: Array) -> tuple[int, ...]:
+        sites = len(bias) if isinstance(self.backend, Convolution) else count_sites(plain(table))
+        return sites, bias.shape[1], pieces(x)[0].shape[0 if self.batch_first else 2]
 
     def along(self, argument: int) -> Form:
         return replace(self, biased=self.biased and argument != _X)
@@ -156,9 +158,10 @@ class _Product(Form):
         if by == _X:
             return run("input_gradient", fixed, w, y, inputs=lengths(x, int(self.batch_first)))
         if by == _Y:
-            bias = bias if self.biased and bias is not None else zeros(y.shape[:2], w)
+            bias = bias if self.biased and bias is not None else zeros((1, y.shape[1]), w)
             return run("forward", fixed, x, w, bias, rectify=self.fused)
         dw, dbias = run("weight_gradient", fixed, x, y, shape=w.shape)
+        dbias = dbias.sum(0, keepdims=True) if bias is not None and bias.shape[0] == 1 else dbias
         return dw, None if bias is None else dbias if self.biased else jnp.zeros_like(dbias)
 
 
@@ -170,7 +173,7 @@ def _form(backend: KernelBackend, batch_first: bool, boxes: Geometry | None) -> 
 class _Linear(_Product):
     """The same with one matrix for all sites, each of which reads itself."""
 
-    def result_shape(self, x: Any, bias: Array) -> tuple[int, ...]:
+    def result_shape(self, table: Any, x: Any, bias: Array) -> tuple[int, ...]:
         return len(x), len(bias), x.shape[2]
 
     def gradient(self, by: int, fixed: Any, *arguments: Any) -> Any:
@@ -199,7 +202,7 @@ def _product_tangent(form: _Product, rectify: bool, y: Array, operands: Any, tan
 def _product(
     form: _Product, rectify: bool, table: Table, x: Buffer, w: Array, bias: Array
 ) -> Array:
-    shape = form.result_shape(x, bias)
+    shape = form.result_shape(table, x, bias)
     y = gradient(replace(form, fused=rectify), _Y, table, x, (w, bias), partial(zeros, shape, w))
     return y.astype(form.backend.dtype)
 

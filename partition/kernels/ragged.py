@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -37,3 +38,12 @@ class End(NamedTuple):
 
 
 Table = Array | Ragged
+
+
+def count_sites(table: Table) -> int:
+    return len(table.starts) - 1 if isinstance(table, Ragged) else len(table)
+
+
+def for_each_site(table: Table, bias: Array) -> Array:
+    """A bias with one row serves all sites."""
+    return bias if len(bias) > 1 else jnp.broadcast_to(bias, (count_sites(table), bias.shape[1]))

@@ -69,7 +69,7 @@ def partition(
     choices = quickest_splits(flow, settings, options)
     found = Plan(model, settings, lambda node, _: choices[node.name])
     followed = any(len(parts.counts) == devices for parts in (earlier or {}).values())
-    if pinned or (followed and flow.edges):  # their numbers are settled
+    if pinned or owners.has_slabs or (followed and flow.edges):  # their numbers are settled
         return found
     numbers = number_devices(found.plain_step, devices, settings.hardware.devices_per_host)
     if numbers is None:

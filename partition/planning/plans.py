@@ -8,7 +8,6 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,16 +17,13 @@ import numpy as np
 from partition.dsl.models import Model
 from partition.errors import check_name
 from partition.formats import PathLike, writing
-from partition.hardware.chips import CHIPS
-from partition.hardware.presets import platform_of
-from partition.ir.chains import Blocks
 from partition.ir.dataflow import LayerNode
 from partition.ir.lowering import lower
 from partition.ir.parts import Parts
 from partition.ir.placement import Choice, Placement, parts_above, place_layer
 from partition.ir.steps import Step
 from partition.planning.cost.totals import Costs
-from partition.planning.recomputing import fitted
+from partition.planning.recomputing import fitted, in_blocks
 from partition.planning.settings import Settings
 
 # Given a layer, and the parts of each of its inputs (None if it does not lie in parts).
@@ -58,16 +54,14 @@ class Plan:
 
     @cached_property
     def step(self) -> Step:
-        """With its chains in blocks. Layers are recomputed, if only that makes it fit."""
+        """With the work that the backward pass should compute again."""
 
         def excess(step: Step) -> int:
             costs = Costs(self.dataflow, step, *self.settings)
             return sum(costs.memory) - costs.capacity()
 
-        blocks = Blocks(CHIPS[platform_of(self.hardware)].chain_bytes, self.batch_size)
-        return fitted(
-            replace(self.plain_step, blocks=blocks), self.batch_size, self.hardware, excess
-        )
+        step = in_blocks(self.plain_step, self.batch_size, self.hardware, excess)
+        return fitted(step, self.batch_size, self.hardware, excess)
 
     @cached_property
     def costs(self) -> Costs:

@@ -1,7 +1,7 @@
-"""For a model that does not fit: which layers the backward pass should compute again.
+"""Which layers the backward pass should compute again.
 
-The layers are cut into segments. Only the values that cross a cut are kept, and one segment's at a
-time (Chen et al. 2016).
+If a model does not fit, its layers are cut into segments. Only the values that cross a cut are
+kept, and one segment's at a time (Chen et al. 2016).
 """
 
 from collections.abc import Callable
@@ -9,11 +9,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from partition.hardware.presets import Hardware
+from partition.hardware.chips import CHIPS
+from partition.hardware.presets import Hardware, platform_of
+from partition.ir.chains import Blocks
 from partition.ir.steps import Step
 from partition.planning.cost.memory import crossing_bytes, kept_bytes
 
 _TRIES = 2 ** (-np.arange(1, 17) / 2)  # the shares of all kept values that one segment may have
+
+
+def in_blocks(step: Step, batch: int, hardware: Hardware, excess: Callable[[Step], float]) -> Step:
+    """A CPU's cache repays most of the arithmetic that chains do twice. An accelerator's does not,
+    so it gets them only for an `excess` of memory."""
+    platform = platform_of(hardware)
+    blocked = replace(step, blocks=Blocks(CHIPS[platform].chain_bytes, batch))
+    return blocked if blocked.chains and (platform == "cpu" or excess(step) > 0) else step
 
 
 def fitted(step: Step, batch: int, hardware: Hardware, excess: Callable[[Step], float]) -> Step:

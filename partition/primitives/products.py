@@ -142,10 +142,11 @@ class Product(_Tabled):
     def run(self, c: Context, *operands: Any) -> Array:
         (x,), place, kernel, inner = operands, c.place, c.weights["kernel"], c.compute.inner
         bias = c.weights.get("bias", jnp.float32(0))
-        bias = jnp.broadcast_to(bias, (place.parts.size, self.features))
         kernel = kernel.reshape(-1, *kernel.shape[-2:]) if self.shares_kernel else kernel
         (table, boxes), batch_first = self._table(c), c.compute.links[0].batch_first
-        if boxes and batch_first:
+        alike = bias.ndim < 2 and not (boxes or c.padded)
+        bias = jnp.broadcast_to(bias, (1 if alike else place.parts.size, self.features))
+        if batch_first and (boxes or c.backend.card):  # once, and not for each product
             x, batch_first = kernels.transpose(c.backend, x.astype(jnp.float32)), False
         product: Any = partial(kernels.local_product, boxes=boxes)
         product = kernels.narrow_product if c.narrow else product

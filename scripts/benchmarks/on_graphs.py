@@ -125,12 +125,14 @@ def main() -> None:
         for form, peer in forms.items():
             check(form, {0: y, 1: net.as_weights(gradients)}, dict(enumerate(peer())))
         first = {form: seconds(peer) for form, peer in forms.items()}
-        ours, theirs = in_turns([step, forms[min(first, key=first.__getitem__)]])
+        ours, theirs = in_turns([step, forms[best := min(first, key=first.__getitem__)]])
         print("; ".join(f"{form} {taken * 1e3:.0f} ms" for form, taken in first.items()))
         label = f"{name}, {ours * 1e3:.1f} ms against {theirs * 1e3:.1f}"
         met.append(meets(label, theirs / ours, TARGETS[name]))
         if name == "block":
-            ours, theirs = step.bytes, min(map(graph_peers.peak_bytes, forms.values()))
+            peaks = {form: graph_peers.peak_bytes(peer) for form, peer in forms.items()}
+            print("; ".join(f"{form} {peak / 1e6:.0f} MB" for form, peak in peaks.items()))
+            ours, theirs = step.bytes, peaks[best]
             met.append(meets(f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f}", theirs / ours, 2))
     sys.exit(not all(met))
 

@@ -22,14 +22,12 @@ Peer = tuple[Step, Callable[..., Any]]
 
 
 def tune_allocator() -> None:
-    """Starts this program again, with a glibc that keeps freed memory. PyTorch gains most by that.
-
-    With MALLOC_TOP_PAD_=131072, which is glibc's default, the allocator stays as it comes.
-    """
-    if "MALLOC_TOP_PAD_" not in os.environ:
-        sizes = {"TRIM_THRESHOLD": 4 * 10**9, "MMAP_THRESHOLD": 4 * 10**9, "TOP_PAD": 1 << 28}
-        tuned = {f"MALLOC_{name}_": str(size) for name, size in sizes.items()}
-        os.execve(sys.executable, sys.orig_argv, os.environ | tuned)
+    """Starts this program again, with a glibc that keeps freed memory, in huge pages. PyTorch gains
+    most by that. If GLIBC_TUNABLES is set, even to nothing, it is left as it is."""
+    if "GLIBC_TUNABLES" not in os.environ:
+        settings = "mmap_max=0", "arena_max=1", "hugetlb=1", "trim_threshold=100000000000"
+        tunables = ":".join(f"glibc.malloc.{each}" for each in settings)
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": tunables})
 
 
 def seconds(

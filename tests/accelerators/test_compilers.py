@@ -11,10 +11,12 @@ import flax.linen as nn
 import jax
 import pytest
 from as_jit import graph, graph_step, normal
+from batched_graphs import ring
 from graphs import every_kind
+from partition.models import meshgraphnet
 
 import partition as pt
-from partition.hardware.presets import platform_of
+from partition.hardware.presets import platform_of, usable_share
 from partition.planning.making import changed
 from partition.runtime.mesh.absent import absent_mesh
 from partition.verification.compiled import compile_step, memory_bytes, sent_bytes, trained_bytes
@@ -39,6 +41,15 @@ def test_every_kind_of_layer(share, dtype, kernel, caplog):
     plan = changed(every_kind(share, 3).plan(4, 8, 0.3), 4, 8, pt.Hardware(HARDWARE), dtype)
     assert sent_bytes(compiled(plan, kernel), 4) == plan.summary()["sent_bytes"]
     assert "trial" not in caplog.text
+
+
+def test_work_on_connections_that_fits_only_in_blocks():
+    model = meshgraphnet.build(ring(200_000, degree=8), blocks=2)
+    whole = pt.plan(model, 1, 1, hardware=HARDWARE)
+    memory = whole.summary()["memory_bytes"][0] / usable_share(whole.hardware)
+    plan = pt.plan(model, 1, 1, hardware=pt.Hardware(HARDWARE, memory=0.9 * memory))
+    assert plan.step.chains and not (whole.step.chains or plan.step.segments)
+    assert memory_bytes(compiled(plan)) < 0.7 * memory_bytes(compiled(whole))
 
 
 @pytest.mark.parametrize(("name", "devices"), [("deepface", 8), ("distbelief_image", 128)])

@@ -3,9 +3,11 @@ import math
 
 import numpy as np
 import pytest
-from partition.models import digits
+from partition.models import digits, fashion
 
-from partition.benchmark import limits
+import partition as pt
+from partition.benchmark import calibration, limits
+from partition.hardware.machine import cores
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +69,42 @@ def test_mistakes(partition, line, message):
     np.savez("untested.npz", x_train=np.zeros((4, 8, 8)), y_train=np.zeros(4, int))
     status, _, err = partition(f"bench {line}")
     assert (status, message in err) == (2, True), err
+
+
+@pytest.fixture
+def figures(monkeypatch, tmp_path):
+    monkeypatch.setenv("PARTITION_CALIBRATION", str(tmp_path / "new" / "figures.txt"))
+    return tmp_path / "new" / "figures.txt"
+
+
+def test_calibration_finds_the_figures_of_a_simulated_machine(partition, monkeypatch, figures):
+    machine = pt.Hardware(
+        flops=2e10, memory_bandwidth=3e10, layer_latency=1e-4, devices_per_host=cores()
+    )
+
+    def predicted(model, devices, batch, hardware=None):
+        return pt.plan(model, devices, batch, hardware=hardware).summary()["step_seconds"]
+
+    def simulated(plan, _):
+        return predicted(plan.model, plan.devices, plan.batch_size, machine), "simulated"
+
+    monkeypatch.setattr(calibration, "time_steps", simulated)
+    monkeypatch.setattr(calibration, "_link", lambda: machine.link_bandwidth)
+    plan, other = pt.plan(fashion.model, 2, 128), predicted(fashion.model, 2, 128, "cpu,flops=1e9")
+    status, out, _ = partition("calibrate")
+    assert status == 0 and str(figures) in out
+    assert predicted(fashion.model, 1, 128) == pytest.approx(
+        predicted(fashion.model, 1, 128, machine), rel=0.1
+    )
+    assert pt.plan(fashion.model, 2, 128) == plan
+    assert predicted(fashion.model, 2, 128, "cpu,flops=1e9") == other
+
+    figures.write_text("cpu,flops=fast")
+    status, _, error = partition("plan fashion")
+    assert status == 2 and str(figures) in error and "flops=fast" in error
+
+
+@pytest.mark.slow
+def test_this_machine_is_calibrated(monkeypatch):
+    monkeypatch.setattr(calibration, "_STACKS", calibration._STACKS[-3:])
+    assert calibration.calibrate(0).devices_per_host == cores()

@@ -9,9 +9,10 @@ from cases import assert_close, pick, tiered
 from cuda_cases import Case
 
 from partition.hardware.chips import CHIPS
+from partition.kernels.cuda import narrow
 from partition.kernels.cuda.backend import Cuda
 from partition.kernels.cuda.schedule import Scheduled
-from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, tiles
+from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Workload, tiles
 from partition.kernels.ragged import Ragged
 
 PRODUCTS = "forward", "input_gradient", "weight_gradient"
@@ -77,3 +78,21 @@ def test_a_nan_reaches_only_the_results_that_depend_on_it(product, precision):
     expected = np.isnan(case.expected(product))
     assert 0 < expected.mean() < 0.5
     np.testing.assert_array_equal(np.isnan(found), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
+def test_a_long_sum_of_narrow_weights_is_cut_among_warps(dtype):
+    rng, table = np.random.default_rng(0), np.int32([[1], [-1], [0]])
+    x, w, bias = (rng.integers(-3, 4, s) for s in ((2, 768, 2), (3, 1, 768, 16), (3, 16)))
+    given = table, np.float32(x), jnp.asarray(w, dtype), np.float32(bias)
+    backend = Cuda(CHIPS["gpu"], card=stand_in.card())
+    found = backend.forward(*given, batch_first=False, rectify=True)
+    sums = np.einsum("scf,scb->sfb", w[:, 0], x[table[:, 0]] * (table[:, :, None] >= 0))
+    np.testing.assert_array_equal(found, np.maximum(sums + bias[:, :, None], 0))
+    assert narrow.slices(3, 768, 16) == 6
+    assert 256 * narrow.slices(256, 4096, 16) == 4096  # warps, for Dense(4096) of 4,096 values
+
+
+def test_few_sites_have_a_tile_that_fills_an_h100():
+    cifar = Workload("sums", 36, 36 * 9, 64, 64, 128, TF32)
+    assert max(tile.grid(36) for tile in tiles(cifar)) >= 132

@@ -84,3 +84,28 @@ def test_a_step_costs_the_host_a_time_for_each_of_its_devices():
         return pt.plan(digits.model, devices, 32, hardware=hardware).summary()["step_seconds"]
 
     assert [seconds(n, 1) - seconds(n, 0) for n in (1, 2, 8)] == pytest.approx([1, 2, 4])
+
+
+def test_replicas_that_share_the_batch_are_compared_too():
+    plan = pt.plan(SHARED, 8, 4, hardware="h100")
+    same = plan.advice()["same_batch"]
+    assert [(*division(x), x["batch_size"]) for x in same["options"]] == [
+        (2, 4, 1),
+        (4, 2, 2),
+        (8, 1, 4),
+    ]
+    for way in same["options"]:
+        own = pt.plan(SHARED, way["parts"], way["batch_size"], hardware="h100")
+        assert way["step_seconds"] == pytest.approx(own.costs.step_seconds(way["replicas"]))
+        assert way["examples_per_second"] == pytest.approx(4 / way["step_seconds"])
+    assert same["recommended"] in same["options"]
+
+
+def test_all_shared_weights_wait_for_one_sum():
+    def latency(depth):
+        model = pt.sequential((4096, 8), *[pt.Linear(8)] * depth)
+        layers = pt.plan(model, 8, 1, hardware="h100").summary()["layers"]
+        return sum(x["seconds"]["latency"] for x in layers)
+
+    # One all-reduce for the loss and one for the weights, each of two phases of three rounds.
+    assert latency(1) == pytest.approx(latency(20)) == pytest.approx(2 * 2 * 3 * 5e-6)

@@ -12,6 +12,7 @@ from scipy import sparse
 
 import partition as pt
 from partition.dsl.description import describe, restore
+from partition.kernels.cpu.costs import NativeCosts
 from partition.kernels.portable.costs import PortableCosts
 
 
@@ -81,7 +82,8 @@ def test_a_layer_on_any_split_and_owners(make, devices, monkeypatch):
     rng = np.random.default_rng([devices, len(make.__name__)])
     for planned in (False, True):
         boxes = planned == (devices % 2 == 1)
-        monkeypatch.setattr(PortableCosts, "convolves", lambda *_, boxes=boxes: boxes)
+        for costs in PortableCosts, NativeCosts:
+            monkeypatch.setattr(costs, "convolves", lambda *_, boxes=boxes: boxes)
         grid, batch = random_grid(rng), pick(rng, 1, 2, 9)
         layer, theirs = make(rng, grid)
         model = pt.sequential((*grid, 6), pt.Linear(6, use_bias=False, name="first"), layer)
@@ -179,6 +181,7 @@ def test_a_reshape_that_keeps_the_features_keeps_the_owners():
 @pytest.mark.parametrize(("boxes", "devices"), [(True, 1), (True, 4), (True, 5), (False, 4)])
 def test_a_shared_kernel_on_boxes_is_xlas_convolution(layer, boxes, devices):
     owners = {} if boxes else {"a": np.random.default_rng(0).integers(4, size=(24, 24))}
-    net = network(pt.plan(pt.sequential((24, 24, 32), layer), devices, 1, owners=owners))
+    plan = pt.plan(pt.sequential((24, 24, 32), layer), devices, 1, owners=owners)
+    net = network(plan, kernel="xla")
     text = jax.jit(lambda x: net(x)).lower(np.ones((1, 24, 24, 32), "f4")).as_text()
     assert ("stablehlo.convolution" in text) == boxes

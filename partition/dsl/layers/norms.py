@@ -41,13 +41,16 @@ def normalised(x: Node, epsilon: float, params: dict[str, Param], mean_of: Any) 
         each = x.features // statistic.shape[1]
         return statistic if 1 in (each, statistic.shape[1]) else jnp.repeat(statistic, each, 1)
 
-    def rescale(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
-        factor = spread(lax.rsqrt(variance + epsilon)) * scale
-        return (x - _like(x, spread(mean))) * _like(x, factor) + bias
+    def centred(x: Any, mean: Any) -> Any:
+        return x - _like(x, spread(lax.stop_gradient(mean)))
 
-    squares = Rows(
-        lambda x, mean: (x - _like(x, spread(mean))) ** 2, x, mean, vectors=vectors[:1], finite=True
-    )
+    def rescale(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
+        # This zero carries the mean's derivatives, which then need no sums over x of their own.
+        change = mean - lax.stop_gradient(mean)
+        factor = spread(lax.rsqrt(variance - change**2 + epsilon)) * scale
+        return centred(x, mean) * _like(x, factor) + _like(x, bias - spread(change) * factor)
+
+    squares = Rows(lambda *x: centred(*x) ** 2, x, mean, vectors=vectors[:1], finite=True)
     options: Any = {"params": params, "vectors": vectors, "finite": bool(vectors), "keeps": "sums"}
     return Rows(rescale, x, mean, mean_of(squares, "var"), **options)
 

@@ -16,7 +16,7 @@ from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, of_pieces, pieces
 from partition.kernels.libraries import built_library
 from partition.kernels.order import after
 from partition.kernels.portable.backend import Portable
-from partition.kernels.ragged import End, Ragged, Table
+from partition.kernels.ragged import End, Ragged, Table, count_sites
 from partition.kernels.varying import vary_like
 
 _PRODUCTS = "forward", "input_gradient", "ragged_input_gradient", "weight_gradient"
@@ -65,7 +65,8 @@ class Native(Portable):
         self, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
     ) -> Array:
         part, halo = _readable(x, batch_first)
-        shapes, operands = [(*bias.shape, halo.shape[2])], (*_rows(table), part, halo, w, bias)
+        shapes = [(count_sites(table), w.shape[-1], halo.shape[2])]
+        operands = *_rows(table), part, halo, w, bias
         return self._call("forward", shapes, *operands, batch_first=batch_first, rectify=rectify)[0]
 
     def input_gradient(
@@ -84,10 +85,11 @@ class Native(Portable):
     def weight_gradient(
         self, table: Table, x: Buffer, dy: Array, *, shape: tuple[int, ...], batch_first: bool
     ) -> tuple[Array, Array]:
-        shapes = [shape, dy.shape[:2]]
+        shared = len(shape) == 3 and not isinstance(table, Ragged)  # then XLA sums for the bias
+        shapes = [shape, (0 if shared else len(dy), dy.shape[1])]
         operands = *_rows(table), *_readable(x, batch_first, dy), dy
         dw, dbias = self._call("weight_gradient", shapes, *operands, batch_first=batch_first)
-        return dw, dbias
+        return dw, dy.sum(2) if shared else dbias
 
     def linear(self, x: Array, w: Array, bias: Array | None, *, rectify: bool) -> Array:
         shapes, bias = [(len(x), w.shape[1], x.shape[2])], w[0, :0] if bias is None else bias

@@ -67,7 +67,7 @@ class Cotangent {
 
 template <typename Stored>
 void Forward(const Shape& shape, const Table& table, const Inputs& x, const void* kernel,
-             const float* bias, bool rectify, float* y, Range sites, float* scratch) {
+             Bias bias, bool rectify, float* y, Range sites, float* scratch) {
   const Stored* w = static_cast<const Stored*>(kernel);
   const int64_t channels = shape.channels;
   const int64_t features = shape.features, batch = shape.batch;
@@ -75,7 +75,8 @@ void Forward(const Shape& shape, const Table& table, const Inputs& x, const void
     const Scattered inputs = InputsOf(shape, table, x);
     for (int64_t s = sites.begin; s < sites.end; ++s) {
       auto weight = [w](int64_t k) { return Widen<1>(w + k); };
-      WeightedSum(inputs, {table.starts[s], table.starts[s + 1]}, weight, bias[s], y + s * batch);
+      WeightedSum(inputs, {table.starts[s], table.starts[s + 1]}, weight,
+                  bias.values[s * bias.stride], y + s * batch);
       if (rectify) Rectify(y + s * batch, batch);
     }
     return;
@@ -90,7 +91,7 @@ void Forward(const Shape& shape, const Table& table, const Inputs& x, const void
                          n * channels);
                    });
       };
-      Stream<Stored>(runs, features, bias + s * features, y + s * features);
+      Stream<Stored>(runs, features, bias.values + s * bias.stride, y + s * features);
       if (rectify) Rectify(y + s * features, features);
     }
     if (batch == 1) return;
@@ -105,7 +106,7 @@ void Forward(const Shape& shape, const Table& table, const Inputs& x, const void
     Operands op{spans, 0, rows, columns, flip ? scratch : out};
     for (int64_t m = 0; m < rows; ++m) {
       float* row = op.c + m * columns;
-      const float* start = bias + s * features;
+      const float* start = bias.values + s * bias.stride;
       if (flip) {
         for (int64_t n = 0; n < columns; ++n) row[n] = start[n];
       } else {
@@ -250,7 +251,9 @@ void WeightGradient(const Shape& shape, const Table& table, const Inputs& x, con
   const int64_t tap_floats = channels * features, site_floats = channels * batch;
   for (int64_t s = sites.begin; s < sites.end; ++s) {
     const float* own = dy + s * features * batch;
-    for (int64_t f = 0; f < features; ++f) dbias[s * features + f] = Total(own + f * batch, batch);
+    for (int64_t f = 0; !table.shared && f < features; ++f) {
+      dbias[s * features + f] = Total(own + f * batch, batch);
+    }
     if (table.starts && HasScalars(shape)) {
       DotEach(InputsOf(shape, table, x), {table.starts[s], table.starts[s + 1]}, own, dw);
       continue;

@@ -70,13 +70,17 @@ struct Passing {
   int64_t weights;          // from one connection's to the next's; 0 if they all have the same
 };
 
+struct Bias {
+  const float* values;
+  int64_t stride;  // from one site's to the next's; 0 if they all have the same
+};
+
 // A product with one kernel [tap, depth, column] for all sites, of fewer than kSharedRows examples.
 struct Shared {
   const int32_t* table;
   Inputs x;  // all of it, as [site, depth, batch]
   int64_t taps, depth, columns, batch;
-  const float* zeros;  // as many as a site of x has
-  int64_t biases;      // from one site's to the next's; 0 if they all have the same
+  const float* zeros;  // as many as a site of x has, and a panel's row
 };
 
 constexpr int64_t kSharedRows = 96;   // the sites times examples that it takes at a time
@@ -106,7 +110,7 @@ static constexpr int64_t ScratchFloats(const Shape& shape) {
 struct Product {
   // Writes y for the output sites in `sites`, with zero for what is negative if it must `rectify`.
   // There is one for weights in each of float32, bfloat16 and int8.
-  void (*forward[3])(const Shape&, const Table&, const Inputs& x, const void* w, const float* bias,
+  void (*forward[3])(const Shape&, const Table&, const Inputs& x, const void* w, Bias,
                      bool rectify, float* y, Range sites, float* scratch);
   // Writes dx for those input sites, the first of them at `dx`.
   void (*input_gradient)(const Shape&, const Table&, const ReadRanges&, const float* w,
@@ -114,14 +118,14 @@ struct Product {
   // The same for a graph, where a site's range may be the whole input.
   void (*ragged_input_gradient)(const Shape&, const Readers&, const float* w, const float* dy,
                                 float* dx, Range inputs);
-  // Writes dw and dbias for the output sites in `sites`. To a shared dw it adds.
+  // Writes dw and dbias for the output sites in `sites`. To a shared dw it adds, and it then
+  // leaves dbias alone.
   void (*weight_gradient)(const Shape&, const Table&, const Inputs& x, const float* dy, float* dw,
                           float* dbias, Range sites, float* scratch);
   // Lays out a shared kernel for the product, or its transpose for the input's gradient.
   void (*shared_pack)(const Shared&, const float* w, bool transposed, float* packed);
   // Writes those sites, the first of them at `y`. The bias may be null.
-  void (*shared_product)(const Shared&, const float* packed, const float* bias, bool rectify,
-                         float* y, Range sites);
+  void (*shared_product)(const Shared&, const float* packed, Bias, bool rectify, float* y, Range sites);
   // Adds to those taps of dw.
   void (*shared_gradient)(const Shared&, const float* dy, float* dw, Range sites, Range taps);
   // Writes y for the output sites in `sites`.

@@ -1,7 +1,6 @@
 // The calls of the local product and its gradients.
 #include <algorithm>
 #include <memory>
-#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -65,13 +64,13 @@ class Call {
 
   Shared Forwards() const {
     const Inputs x{{0, shape.inputs}, split, x_.typed_data<float>(), halo_};
-    return {table.entries, x, table.taps, shape.channels, shape.features, shape.batch, nullptr, 0};
+    return {table.entries, x, table.taps, shape.channels, shape.features, shape.batch, nullptr};
   }
 
   // Calls body(op, packed, some) for ranges that tile the `sites` of a shared product's result.
   template <typename Body>
   void ForSites(Shared op, const float* w, bool transposed, int64_t sites, Body body) {
-    const std::vector<float> zeros(op.depth * op.batch);
+    const std::vector<float> zeros(op.depth * op.batch + kWidestPanel);
     const std::unique_ptr<float[]> room(
         new float[op.taps * op.depth * (op.columns + kWidestPanel) + kLine]);
     op.zeros = zeros.data();
@@ -131,24 +130,24 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, bool ba
   Call call(pool, threads, build, batch_first, entries, starts, x, halo, w, *y);
   constexpr ffi::DataType kStored[] = {ffi::F32, ffi::BF16, ffi::S8};
   const auto stored = std::find(kStored, kStored + 3, w.element_type()) - kStored;
-  if (!call.valid || stored == 3 || !Is(bias, {call.shape.sites, call.shape.features}))
+  const bool one = Is(bias, {1, call.shape.features});  // for all sites
+  if (!call.valid || stored == 3 || !(one || Is(bias, {call.shape.sites, call.shape.features})))
     return Mismatch();
+  const Bias added{bias.typed_data(), one ? 0 : call.shape.features};
   if (call.shape.batch == 0) return ffi::Error::Success();
   float* out = Output(y);
   if (stored == 0 && call.BySites(call.shape.features)) {
-    Shared op = call.Forwards();
-    op.biases = op.columns;
-    call.ForSites(op, w.typed_data<float>(), false, call.shape.sites,
+    call.ForSites(call.Forwards(), w.typed_data<float>(), false, call.shape.sites,
                   [&](const Shared& op, const float* packed, Range sites) {
-                    call.product->shared_product(op, packed, bias.typed_data(), rectify,
+                    call.product->shared_product(op, packed, added, rectify,
                                                  out + sites.begin * op.columns * op.batch, sites);
                   });
     return ffi::Error::Success();
   }
   call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
     call.Read(sites, [&](const Inputs& inputs, Range some) {
-      call.product->forward[stored](call.shape, call.table, inputs, w.untyped_data(),
-                                    bias.typed_data(), rectify, out, some, call.Scratch(worker));
+      call.product->forward[stored](call.shape, call.table, inputs, w.untyped_data(), added,
+                                    rectify, out, some, call.Scratch(worker));
     });
   });
   return ffi::Error::Success();
@@ -167,12 +166,12 @@ ffi::Error InputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, b
   if (!readers.empty()) {  // it is then a product too, of dy
     const Inputs cotangent{{0, shape.sites}, shape.sites, dy.typed_data(), nullptr};
     const Shared backwards{readers.data(), cotangent,   call.table.taps, shape.features,
-                           shape.channels, shape.batch, nullptr,         0};
+                           shape.channels, shape.batch, nullptr};
     call.ForSites(backwards, w.typed_data(), true, shape.inputs,
                   [&](const Shared& op, const float* packed, Range inputs) {
                     ForEachPiece(inputs, call.split, op.columns * op.batch, out, halo,
                                  [&](Range some, float* to) {
-                                   call.product->shared_product(op, packed, nullptr, false, to, some);
+                                   call.product->shared_product(op, packed, {}, false, to, some);
                                  });
                   });
     return ffi::Error::Success();
@@ -217,7 +216,7 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
                           Floats<3> dy, ffi::Result<AnyFloats> dw, Result<2> dbias) {
   Call call(pool, threads, build, batch_first, entries, starts, x, halo, *dw, dy);
   const Shape& shape = call.shape;
-  if (!call.valid || !Is(*dbias, {shape.sites, shape.features})) return Mismatch();
+  if (!call.valid || !Is(*dbias, {call.table.shared ? 0 : shape.sites, shape.features})) return Mismatch();
   float* out = Output(dw);
   const int64_t size = dw->element_count();
   auto compute = [&](float* to, Range sites, int64_t worker, int64_t = 0) {
@@ -244,11 +243,6 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   auto add = [&](float* to, Range sites, int64_t, int64_t slice) {
     const Range some{taps * slice / slices, taps * (slice + 1) / slices};
     call.product->shared_gradient(call.Forwards(), dy.typed_data(), to, sites, some);
-    if (slice) return;
-    const float* from = dy.typed_data();
-    for (int64_t i = sites.begin * shape.features; i < sites.end * shape.features; ++i) {
-      dbias->typed_data()[i] = std::reduce(from + i * shape.batch, from + (i + 1) * shape.batch);
-    }
   };
   std::copy_n(SumInParts(call.workers, shape.sites, size, least, add, slices).data(), size, out);
   return ffi::Error::Success();

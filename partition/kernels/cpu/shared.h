@@ -40,9 +40,19 @@ void SharedPack(const Shared& op, const float* w, bool transposed, float* to) {
 }
 
 INLINE const float* Tapped(const Shared& op, int64_t site, int64_t tap) {
-  const int32_t input = op.table[site * op.taps + tap];
-  if (static_cast<uint32_t>(input) >= op.x.held.end) return nullptr;
-  return SiteOf(op.x, input, op.depth * op.batch);
+  const uint32_t input = op.table[site * op.taps + tap];
+  if (__builtin_expect(input < op.x.split, true)) return op.x.part + input * (op.depth * op.batch);
+  return input < op.x.held.end ? SiteOf(op.x, input, op.depth * op.batch) : nullptr;
+}
+
+constexpr int64_t kSitesAhead = 24;
+
+// Of a window that slides on, only the last tap reads sites that are not yet in the cache.
+INLINE void PrefetchLast(const Shared& op, int64_t first, int64_t count, int64_t end) {
+  for (int64_t s = first; s < Min(first + count, end); ++s) {
+    const float* x = Tapped(op, s, op.taps - 1);
+    for (int64_t i = 0; x && i < op.depth * op.batch; i += 16) __builtin_prefetch(x + i, 0, 2);
+  }
 }
 
 struct SharedRow {
@@ -91,9 +101,10 @@ INLINE void SharedTile(const Shared& op, const SharedRow* rows, const float* pan
   }
 }
 
-void SharedProduct(const Shared& op, const float* packed, const float* bias, bool rectify, float* y,
+void SharedProduct(const Shared& given, const float* packed, Bias bias, bool rectify, float* y,
                    Range sites) {
-  WithPanel(op.columns, [&](auto vectors) {
+  WithPanel(given.columns, [&](auto vectors) {
+    const Shared op = given;  // a copy, which no store can alias
     constexpr int V = decltype(vectors)::value, N = V * LANES, M = 8 * V < REGISTERS ? 8 : 6;
     const int64_t batch = op.batch, columns = op.columns, step = kSharedRows / batch;
     SharedRow rows[kSharedRows + M];
@@ -104,17 +115,22 @@ void SharedProduct(const Shared& op, const float* packed, const float* bias, boo
       for (int64_t n = 0; n < columns; n += N) {
         const int64_t width = Min(N, columns - n);
         for (int64_t r = 0; r < count; r += M) {
+          if (n == 0) PrefetchLast(op, rows[r].site + kSitesAhead, M, sites.end);
           SharedTile<M, V>(op, rows + r, packed + n * op.taps * op.depth, found);
           for (int64_t i = 0; i < Min(M, count - r); ++i) {
             const auto [site, example] = rows[r + i];
             float *own = found + i * N, *to = y + ((site - sites.begin) * columns + n) * batch;
-            for (int64_t j = 0; bias && j < width; ++j) own[j] += bias[site * op.biases + n + j];
-            for (int j = 0; rectify && j < N; ++j) own[j] = own[j] < 0 ? 0 : own[j];
+            const float* added = bias.values ? bias.values + site * bias.stride + n : op.zeros;
             if (batch == 1 && width == N) {
-              __builtin_memcpy(to, own, sizeof(float) * N);
-            } else {
-              for (int64_t j = 0; j < width; ++j) to[j * batch + example] = own[j];
+              UNROLL for (int j = 0; j < N; j += LANES) {
+                const Vector<LANES> sum = Load<LANES>(own + j) + Load<LANES>(added + j), zero = {};
+                Store<LANES>(to + j, rectify ? (sum < 0 ? zero : sum) : sum);
+              }
+              continue;
             }
+            for (int64_t j = 0; j < width; ++j) own[j] += added[j];
+            for (int j = 0; rectify && j < N; ++j) own[j] = own[j] < 0 ? 0 : own[j];
+            for (int64_t j = 0; j < width; ++j) to[j * batch + example] = own[j];
           }
         }
       }
@@ -157,8 +173,9 @@ void SharedOuter(const Shared& op, const Pair* pairs, int64_t count, int64_t m, 
   }
 }
 
-void SharedGradient(const Shared& op, const float* dy, float* dw, Range sites, Range taps) {
-  WithPanel(op.columns, [&](auto vectors) {
+void SharedGradient(const Shared& given, const float* dy, float* dw, Range sites, Range taps) {
+  WithPanel(given.columns, [&](auto vectors) {
+    const Shared op = given;  // a copy, which no store can alias
     constexpr int V = decltype(vectors)::value, N = V * LANES, M = 8 * V < REGISTERS ? 8 : 6;
     const int64_t batch = op.batch, columns = op.columns, step = kSharedRows / batch;
     alignas(64) float panel[kSharedRows * N];
@@ -177,12 +194,21 @@ void SharedGradient(const Shared& op, const float* dy, float* dw, Range sites, R
           }
         }
         for (int64_t t = taps.begin; t < taps.end; ++t) {
+          if (n == 0) {  // a share of what the next sites read
+            const int64_t share = size / (taps.end - taps.begin) + 1;
+            const int64_t next = first + size + (t - taps.begin) * share;
+            PrefetchLast(op, next, share, sites.end);
+            const int64_t end = Min(next + share, sites.end) * columns * batch;
+            for (int64_t i = next * columns * batch; i < end; i += 16) {
+              __builtin_prefetch(dy + i, 0, 2);
+            }
+          }
           int64_t count = 0;
           for (int64_t i = 0; i < size; ++i) {
             const float* x = Tapped(op, first + i, t);
-            for (int64_t b = 0; x && b < batch; ++b) {
-              pairs[count++] = {x + b, panel + (i * batch + b) * N};
-            }
+            if (!x) continue;
+            pairs[count++] = {x, panel + i * batch * N};
+            for (int64_t b = 1; b < batch; ++b) pairs[count++] = {x + b, panel + (i * batch + b) * N};
           }
           SharedOuter<M, V>(op, pairs, count, 0, width, dw + t * op.depth * columns + n);
         }

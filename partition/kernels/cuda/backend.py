@@ -20,6 +20,7 @@ from partition.kernels.cuda.tiles import BFLOAT16, FLOAT32, TF32, Tile, Workload
 from partition.kernels.cuda.trial import tile_for
 from partition.kernels.portable.backend import Portable
 from partition.kernels.protocol import NARROW
+from partition.kernels.ragged import for_each_site
 
 # The precisions under which XLA also gives float32 factors to the tensor cores.
 _COARSE = (None, "default", "high", "tensorfloat32", "bfloat16", "TF32_TF32_F32")
@@ -51,7 +52,7 @@ class Cuda(Portable):
     def forward(
         self, table: Any, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
     ) -> Array:
-        read = _batch_last(x, batch_first)
+        read, bias = _batch_last(x, batch_first), for_each_site(plain(table), bias)
         tile, (batch, sites) = None, _sizes(read)
         if w.dtype not in NARROW:
             tile = self._tile("sums", table, w.shape, len(bias), batch, sites, rectify=rectify)

@@ -23,7 +23,7 @@ class CudaCosts(PortableCosts):
         }
 
     def workspace(self, product: ProductSizes) -> Workspace:
-        """An input that is laid out anew. A shared kernel's gradient needs patches."""
+        """An input that is laid out anew, once. A shared kernel's gradient needs patches."""
         if product.shared:
             return super().workspace(product)
         return Workspace(product.batch_first * product.inputs * product.channels * product.batch)

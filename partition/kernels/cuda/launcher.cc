@@ -158,7 +158,10 @@ extern "C" const char* partition_open_driver(const char* path) {
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_initialize, Initialize,
-                              Bind<ffi::ExecutionStage::kInitialize>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_execute, Execute, Bind<ffi::ExecutionStage::kExecute>());
+                              Bind<ffi::ExecutionStage::kInitialize>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+// It only launches, so XLA may record it in a CUDA graph.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(partition_execute, Execute, Bind<ffi::ExecutionStage::kExecute>(),
+                              {ffi::Traits::kCmdBufferCompatible});
 
 #pragma GCC visibility pop

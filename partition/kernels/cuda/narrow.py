@@ -20,10 +20,32 @@ from partition.kernels.ragged import Ragged, Table
 
 MOST_EXAMPLES = 16  # for more, the tensor cores repay widening a block of weights
 _EXAMPLES = 4  # of a lane
+_ENOUGH_WARPS, _WARP_FEATURES, _LEAST_CHANNELS = 132 * 32, 16, 128  # 32 for each of an H100's
 _KERNEL = Untiled("narrow", "narrow_sums")
 
 
+def slices(rows: int, channels: int, features: int) -> int:
+    """Into how many a long sum is cut, so that a dense layer's few rows give each multiprocessor
+    enough warps."""
+    wanted = min(_ENOUGH_WARPS * _WARP_FEATURES // (rows * features), channels // _LEAST_CHANNELS)
+    return next(n for n in range(max(wanted, 1), 0, -1) if channels % n == 0)
+
+
 def _forward(card: Card, table: Table, x: Buffer, w: Array, bias: Array, rectify: bool) -> Array:
+    (rows, features), channels = bias.shape, w.shape[-2]
+    count = slices(rows, channels, features)
+    if isinstance(table, Ragged) or table.shape[1] > 1 or count < 2:
+        return _sums(card, table, x, w, bias, rectify)
+    # Each slice of a site's channels counts as a site, which a row of its own reads.
+    x = jax.tree.map(lambda x: x.reshape(len(x) * count, channels // count, x.shape[2]), x)
+    table = jnp.where(table < 0, -1, table * count + jnp.arange(count, dtype=jnp.int32)[None])
+    w = w.reshape(rows * count, 1, channels // count, features)
+    y = _sums(card, table.reshape(-1, 1), x, w, jnp.zeros((len(w), features), bias.dtype), False)
+    y = y.reshape(rows, count, *y.shape[1:]).sum(1) + bias[:, :, None]
+    return jax.nn.relu(y) if rectify else y
+
+
+def _sums(card: Card, table: Table, x: Buffer, w: Array, bias: Array, rectify: bool) -> Array:
     (part, halo), (rows, features), channels = launch.both(x), bias.shape, w.shape[-2]
     if isinstance(table, Ragged):
         starts, read = table.starts, table.sources

@@ -88,6 +88,8 @@ def tiles(workload: Workload) -> list[Tile]:
         shapes, others = [(64, 32), (64, 16), (64, 8)], [(32, 16)]
     found = [_tile(workload, *shape) for shape in shapes]
     best = next((tile for tile in found if tile.grid(workload.rows) >= _ENOUGH_BLOCKS), found[-1])
+    if workload.entry == "sums" and best.grid(workload.rows) < _ENOUGH_BLOCKS:
+        others += [(32, 8), (16, 8)]
     if workload.entry == "sums" and best.span == 8:  # few weights a step, so more steps at once
         found.append(best._replace(ahead=8))
     return [*dict.fromkeys([best, *found, *(_tile(workload, *shape) for shape in others)])]

@@ -15,7 +15,7 @@ from partition.kernels.buffers import SCRATCH_SHAPE, Buffer, add_at, divided, jo
 from partition.kernels.portable import norms
 from partition.kernels.portable.costs import graph_block
 from partition.kernels.portable.graphs import PortableGraphs
-from partition.kernels.ragged import Ragged, Table
+from partition.kernels.ragged import Ragged, Table, for_each_site
 from partition.kernels.varying import zeros
 
 
@@ -101,7 +101,7 @@ class Portable(PortableGraphs):
     def forward(
         self, table: Table, x: Buffer, w: Array, bias: Array, *, batch_first: bool, rectify: bool
     ) -> Array:
-        x = joined(x)
+        x, bias = joined(x), for_each_site(table, bias)
         channels, features, batch = *w.shape[-2:], x.shape[0 if batch_first else 2]
         y, finish = zeros((*bias.shape, batch), bias), jax.nn.relu if rectify else lambda y: y
         if isinstance(table, Ragged):

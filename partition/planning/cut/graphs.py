@@ -49,7 +49,7 @@ def in_slabs(graphs: Graphs, space: Space, devices: int) -> np.ndarray | None:
     parts = Parts(slabs.unpadded(slabs.parts.owners.reshape(slabs.window.grid), 0), devices)
     spared = output.sites * output.features * COPIES_FOR_A_MESSAGE * (1 - 1 / devices)
     for read, cost in _costs(graphs, space).items():
-        if read.source is space:
+        if read.source in (space, None):  # then its own cut matters more
             return None
         spared -= cost * sum(len(read.connectivity.sources(parts.sites(d))) for d in range(devices))
     even = excess(parts.owners, _loads(graphs, space), devices) <= _SLAB_EXCESS

@@ -29,13 +29,13 @@ class Owners:
         self._known = {spaces[n]: pinned[n] for n in reversed(spaces) if n in pinned}
         same = {name: x for name, x in before.items() if len(x.counts) == devices}
         self._on_graphs = self._find_graphs() if devices > 1 else []
-        self._pooling, self._connections = (
-            find_pooling(flow, spaces, devices, pinned),
-            dict[Edges, Parts](),
-        )
-        for space in self._on_graphs:
-            if space not in self._known and (slabs := self._in_slabs(space)) is not None:
-                self._known[space] = Parts(slabs, devices)
+        self._pooling = find_pooling(flow, spaces, devices, pinned)
+        self._connections: dict[Edges, Parts] = {}
+        self.has_slabs = False  # whose devices must keep their numbers
+        for space in (x for x in self._on_graphs if x not in self._known):
+            earlier = space.layers[0].name in same
+            if not earlier and (slabs := self._in_slabs(space)) is not None:
+                self._known[space], self.has_slabs = Parts(slabs, devices), True
         large = sum(len(edges.columns) for edges in flow.edges.values()) > _QUICK_CONNECTIONS
         while waiting := [space for space in self._on_graphs if space not in self._known]:
             # Onwards from owners that are settled. Otherwise from the last layer to the first, so
