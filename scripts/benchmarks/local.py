@@ -12,7 +12,9 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from shapes import OTHER_SHAPES, SHAPES, Shape, network, operands, work
-from timing import Step, in_turns, meets, network_step, ranked, tune_allocator
+from timing import Step, in_turns, meets, network_step, ranked, seconds, tune_allocator
 from torch_peer import torch_peers, torch_step
 
 import partition as pt
@@ -57,7 +59,29 @@ def kernel_step(net: pt.Network, x: np.ndarray, dy: np.ndarray) -> Step:
     return lambda: held.append(jax.block_until_ready(step(held.pop(), *arguments)))
 
 
-def compare(shape: Shape) -> Result:
+def order_of(layout: str) -> Any:
+    return tuple(layout.split())
+
+
+def eager_over_compiled(shape: Shape, layout: str) -> float:
+    arrays = operands(shape, network(shape))
+    eager, compiled = (
+        torch_step(shape, order_of(layout), arrays, compiled=x) for x in (False, True)
+    )
+    return seconds(eager[0]) / seconds(compiled[0])
+
+
+def compiles_faster(shape: Shape, layout: str) -> bool:
+    """In a process of its own, since PyTorch 2.13's code for `genome` overwrites the heap."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        try:
+            return pool.submit(eager_over_compiled, shape, layout).result(timeout=900) > 1
+        except BrokenProcessPool:
+            print("torch.compile's code crashed", file=sys.stderr)
+            return False
+
+
+def compare(shape: Shape, compiling: bool) -> Result:
     net, portable = network(shape), network(shape, "xla")
     x, _, _, dy = arrays = operands(shape, net)
     peers = torch_peers(shape, arrays)
@@ -65,13 +89,10 @@ def compare(shape: Shape) -> Result:
     expected = arrange(step())
     ranked(expected, {"the portable kernel": on_xla})
     layout = next(iter(ranked(expected, peers)))
-    order: Any = layout.split()
-    finalists = {
-        "eager": peers[layout],
-        "compiled": torch_step(shape, order, arrays, compiled=True),
-    }
-    best = finalists[form := next(iter(ranked(expected, finalists)))]
-    print(f"PyTorch is fastest as {layout}, {form}", file=sys.stderr)
+    compiled = compiling and compiles_faster(shape, layout)
+    best = torch_step(shape, order_of(layout), arrays, compiled=True) if compiled else peers[layout]
+    ranked(expected, {layout: best})
+    print(f"PyTorch is fastest as {layout}" + ", compiled" * compiled, file=sys.stderr)
     times = in_turns([step, on_xla[0], kernel_step(net, x, dy), best[0]])
     return Result._make([*times, work(arrays)])
 
@@ -98,6 +119,7 @@ def main() -> None:
     shapes = SHAPES | OTHER_SHAPES
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(shapes))
     parser.add_argument("--chart", metavar="FILE.png")
+    parser.add_argument("--eager", action="store_true", help="do not try torch.compile")
     options = parser.parse_args()
     if unknown := set(options.shapes) - set(shapes):
         parser.error(f"unknown shapes {sorted(unknown)}; choose from {list(shapes)}")
@@ -105,7 +127,10 @@ def main() -> None:
     results, limits = {}, measure_limits(1)
     for name in options.shapes or shapes:
         print(f"timing {name}", file=sys.stderr)
-        results[name], limits = compare(shapes[name]), limits.or_higher(measure_limits(1))
+        results[name], limits = (
+            compare(shapes[name], not options.eager),
+            limits.or_higher(measure_limits(1)),
+        )
     print(f"limits: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s")
     print(
         "shape      PyTorch ms  native ms  speed-up  portable ms  speed-up  alone ms  of the limit"

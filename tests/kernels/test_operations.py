@@ -96,7 +96,7 @@ def test_product_with_results_narrower_than_a_vector(name, narrow):
     check_product(kernel(name), rng, 5, 11, 30, pick(rng, 1, 7, 16), pick(rng, 17, 31), narrow)
 
 
-@pytest.mark.parametrize(("features", "batch"), [(8, 32), (3, 37)])
+@pytest.mark.parametrize(("features", "batch"), [(8, 32), (5, 64), (3, 37), (12, 32)])
 def test_product_with_wide_windows_and_few_features(name, features, batch):
     """Neighbouring sites then share their input's gradient."""
     check_product(kernel(name), np.random.default_rng(batch), 23, 60, 70, 3, features, batch)
@@ -261,6 +261,30 @@ def test_a_halo_that_lies_apart_is_read_as_if_joined(name, kind, seed):
     y, dx, *dw = differentiate(function, table, dy, Haloed(x[:split], x[split:]), *weights)
     assert len(dx.part) == split
     assert_close((y, np.concatenate(dx), *dw), differentiate(function, table, dy, x, *weights))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_few_features_of_an_input_that_is_batch_first(name, seed):
+    """The native kernel reads it where it lies."""
+    rng, dtype = np.random.default_rng(seed), (np.float32, np.uint8, np.float32, np.int8)[seed % 4]
+    taps, channels = pick(rng, (16, 4), (7, 3), (256, 1), (5, 37), (19, 1))
+    table = np.add.outer(np.arange(300) * pick(rng, 1, 5, taps + 1), np.arange(taps) - 3)
+    inputs, features, batch = table.max() - 1, 1 + seed, pick(rng, 1, 6, 19)
+    table = np.where((table < 0) | (table >= inputs), -1, table).astype(np.int32)
+    table[200:] = random_table(rng, 100, taps, inputs) if seed % 3 == 0 else table[200:]
+    x = rng.integers(-128, 128, (batch, inputs, channels)).astype(dtype)
+    w, bias = normal(rng, 300, taps, channels, features), normal(rng, 300, features)
+    dy = normal(rng, 300, features, batch)
+    kernels = (kernel(name, threads, 1 << 18) for threads in (3, 1)[: 1 + ("native" in name)])
+    products = (functools.partial(operations.local_product, k, batch_first=True) for k in kernels)
+    (y, dx, *rest), *alone = (differentiate(f, table, dy, x, w, bias) for f in products)
+    sums, backward = reference.local(table, x.astype(float), w.astype(float), bias)
+    expected = backward(batch_first(dy))
+    assert_close((batch_first(y), *rest), (sums, *expected[1:]))
+    if dtype == np.float32:
+        assert_close(dx, expected[0])
+        for each in alone:
+            jax.tree.map(np.testing.assert_array_equal, (y, dx, *rest), each)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int8, np.int16, bool])

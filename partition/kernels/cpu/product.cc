@@ -2,6 +2,7 @@
 // Compiled once for each instruction set, under the name PRODUCT.
 #include "product.h"
 
+#include "direct.h"
 #include "graph.h"
 #include "groups.h"
 #include "linear.h"
@@ -11,6 +12,7 @@
 #include "runs.h"
 #include "scalars.h"
 #include "shared.h"
+#include "thin.h"
 #include "tiles.h"
 #include "transpose.h"
 
@@ -165,6 +167,9 @@ void ThinInputGradient(const Shape& shape, const Table& table, const ReadRanges&
 
 void InputGradient(const Shape& shape, const Table& table, const ReadRanges& read, const float* w,
                    const float* dy, float* dx, float* scratch) {
+  if (shape.features <= kThin && shape.batch % (2 * LANES) == 0 && table.taps >= 49) {
+    return HeldInputGradient(shape, table, read, w, dy, dx);
+  }
   if (shape.features <= 16 && shape.batch >= 2 * LANES && table.taps >= 49) {
     return ThinInputGradient(shape, table, read, w, dy, dx);
   }
@@ -235,15 +240,6 @@ void RaggedInputGradient(const Shape& shape, const Readers& readers, const float
   }
 }
 
-float Total(const float* values, int64_t count) {
-  Vector<LANES> sums = {};
-  int64_t i = 0;
-  for (; i + LANES <= count; i += LANES) sums += Load<LANES>(values + i);
-  float sum = Sum<LANES>(sums);
-  for (; i < count; ++i) sum += values[i];
-  return sum;
-}
-
 void WeightGradient(const Shape& shape, const Table& table, const Inputs& x, const float* dy,
                     float* dw, float* dbias, Range sites, float* scratch) {
   const int64_t channels = shape.channels;
@@ -293,6 +289,7 @@ float Spin(int64_t multiply_adds) {
 extern const Product PRODUCT = {
     {Forward<float>, Forward<uint16_t>, Forward<int8_t>},
     InputGradient, RaggedInputGradient, WeightGradient,
+    DirectForward, DirectInputGradient, DirectWeightGradient,
     SharedPack, SharedProduct, SharedGradient,
     PoolForward, PoolGradient, Transpose<>,
     GraphSums, GraphDots, GraphGather, GraphLargest, GraphSoftmax,

@@ -70,6 +70,16 @@ struct Passing {
   int64_t weights;          // from one connection's to the next's; 0 if they all have the same
 };
 
+constexpr int kThin = 8;  // the most features of a thin product
+
+constexpr int64_t kDirectDepth = 256;  // the most values under a window that is read directly
+
+// A model's input, as [batch, site, channel].
+struct Direct {
+  const void* values;
+  enum { kFloat, kSigned, kUnsigned } type;  // the last two are bytes
+};
+
 struct Bias {
   const float* values;
   int64_t stride;  // from one site's to the next's; 0 if they all have the same
@@ -122,6 +132,13 @@ struct Product {
   // leaves dbias alone.
   void (*weight_gradient)(const Shape&, const Table&, const Inputs& x, const float* dy, float* dw,
                           float* dbias, Range sites, float* scratch);
+  // The same three for an input that is read directly. Its dx is all of it, not the range alone.
+  void (*direct_forward)(const Shape&, const Table&, const Direct&, const float* w, Bias,
+                         bool rectify, float* y, Range sites);
+  void (*direct_input_gradient)(const Shape&, const Table&, const ReadRanges&, const float* w,
+                                const float* dy, float* dx);
+  void (*direct_weight_gradient)(const Shape&, const Table&, const Direct&, const float* dy,
+                                 float* dw, float* dbias, Range sites);
   // Lays out a shared kernel for the product, or its transpose for the input's gradient.
   void (*shared_pack)(const Shared&, const float* w, bool transposed, float* packed);
   // Writes those sites, the first of them at `y`. The bias may be null.

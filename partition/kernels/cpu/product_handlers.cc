@@ -56,6 +56,19 @@ class Call {
     visit(Inputs{{0, shape.inputs}, split, x_.typed_data<float>(), halo_}, sites);
   }
 
+  // Whether turning a batch-first input would take longer than the arithmetic.
+  bool IsDirect() const {
+    const int64_t depth = table.taps * shape.channels;
+    return batch_first_ && !table.shared && shape.features <= kThin && shape.features &&
+           depth >= product->lanes && depth <= kDirectDepth;
+  }
+
+  Direct AsGiven() const {
+    const auto type = x_.element_type();
+    const auto bytes = type == ffi::U8 ? Direct::kUnsigned : Direct::kSigned;
+    return {x_.untyped_data(), type == ffi::F32 ? Direct::kFloat : bytes};
+  }
+
   // Whether sites fill the registers better than examples do, for a result that is that wide.
   bool BySites(int64_t columns) const {
     return table.shared && !batch_first_ && shape.batch < 2 * product->lanes &&
@@ -145,6 +158,10 @@ ffi::Error Forward(ffi::ThreadPool pool, int32_t threads, int32_t build, bool ba
     return ffi::Error::Success();
   }
   call.workers.For(call.shape.sites, 64, [&](Range sites, int64_t worker) {
+    if (stored == 0 && call.IsDirect()) {
+      return call.product->direct_forward(call.shape, call.table, call.AsGiven(),
+                                          w.typed_data<float>(), added, rectify, out, sites);
+    }
     call.Read(sites, [&](const Inputs& inputs, Range some) {
       call.product->forward[stored](call.shape, call.table, inputs, w.untyped_data(), added,
                                     rectify, out, some, call.Scratch(worker));
@@ -183,6 +200,10 @@ ffi::Error InputGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, b
       call.product->input_gradient(shape, call.table, ranges.To(some), w.typed_data(),
                                    dy.typed_data(), to, call.Scratch(worker));
     };
+    if (call.IsDirect()) {
+      return call.product->direct_input_gradient(shape, call.table, ranges.To(inputs),
+                                                 w.typed_data(), dy.typed_data(), out);
+    }
     if (batch_first) return Strip(shape, *call.product).Write(out, inputs, fill);
     ForEachPiece(inputs, call.split, shape.channels * shape.batch, out, halo, fill);
   });
@@ -220,6 +241,10 @@ ffi::Error WeightGradient(ffi::ThreadPool pool, int32_t threads, int32_t build, 
   float* out = Output(dw);
   const int64_t size = dw->element_count();
   auto compute = [&](float* to, Range sites, int64_t worker, int64_t = 0) {
+    if (call.IsDirect()) {
+      return call.product->direct_weight_gradient(shape, call.table, call.AsGiven(),
+                                                  dy.typed_data(), to, dbias->typed_data(), sites);
+    }
     call.Read(sites, [&](const Inputs& inputs, Range some) {
       call.product->weight_gradient(shape, call.table, inputs, dy.typed_data(), to,
                                     dbias->typed_data(), some, call.Scratch(worker));

@@ -51,6 +51,15 @@ INLINE float Sum(Vector<W> value) {
   }
 }
 
+INLINE float Total(const float* values, int64_t count) {
+  Vector<LANES> sums = {};
+  int64_t i = 0;
+  for (; i + LANES <= count; i += LANES) sums += Load<LANES>(values + i);
+  float sum = Sum<LANES>(sums);
+  for (; i < count; ++i) sum += values[i];
+  return sum;
+}
+
 constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 INLINE const float* SiteOf(const Inputs& x, int64_t site, int64_t width) {
