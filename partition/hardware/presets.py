@@ -26,17 +26,16 @@ def _tpu(flops: float, memory: float, bandwidth: float, link: float) -> dict[str
 
 # Accelerators have their makers' peaks. Latencies, and the CPU's network, are round guesses.
 PRESETS: dict[str, dict[str, float]] = {
-    # One core of a Xeon (Emerald Rapids), and an EPYC's step_latency, as `partition calibrate`
-    # measures them.
+    # One core of an EPYC with AVX-512, as `partition calibrate` measures it.
     "cpu": {
-        "flops": 89e9,
+        "flops": 170e9,
         "memory": 12e9,
-        "memory_bandwidth": 6.4e9,
-        "layer_latency": 27e-6,
-        "step_latency": 250e-6,
+        "memory_bandwidth": 20e9,
+        "layer_latency": 11e-6,
+        "step_latency": 230e-6,
         "devices_per_host": 2,
-        "link_bandwidth": 10e9,
-        "link_latency": 32e-6,
+        "link_bandwidth": 12e9,
+        "link_latency": 17e-6,
         "network_bandwidth": 1.25e9,
         "network_latency": 50e-6,
     },

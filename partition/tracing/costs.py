@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from partition.hardware.measured import as_measured
 from partition.hardware.presets import Hardware, share_of_a_host
 from partition.planning.cost.seconds import Seconds, transfer_seconds
 from partition.tracing.blocks import block_bytes
@@ -92,6 +93,7 @@ def seconds(
 ) -> Iterator[tuple[Operation, Seconds]]:
     """Of each operation that is not fused into another. Nothing overlaps. In a loop over blocks,
     it touches at `most` a block's bytes of any array."""
+    hardware = as_measured(hardware)
     share = share_of_a_host(hardware, devices)
     for op, reads in _kernels(block):
         for inner in op.blocks:

@@ -1,11 +1,12 @@
 """`pt.split` on other people's models, beside `jax.jit` and XLA's own sharding.
 
-    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory speed planning blocks]
+    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory speed planning blocks large]
 
 Nequix is measured only with its published weights. See third_party.py for the libraries.
 """
 
 import argparse
+import resource
 import time
 from collections.abc import Callable
 from functools import partial
@@ -153,6 +154,18 @@ def blocks() -> list[bool]:
     ]
 
 
-parts = {"memory": memory, "speed": speed, "planning": planning, "blocks": blocks}
+def large() -> list[bool]:
+    """50,000 atoms on one device, for which `jax.jit` would need 350 GB."""
+    if not options.weights:
+        return []
+    apply, model, graph = third_party.nequix((25, 25, 10), options.weights)
+    start = time.perf_counter()
+    forces = np.asarray(pt.split(apply, devices=1)(model, graph)[1], float)
+    taken, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"{len(forces):,} atoms: {taken:.0f} s with compiling, and {peak / 1e6:.1f} GB at most")
+    return [np.abs(forces.sum(0)).max() < 1e-5 * np.abs(forces).sum()]  # no net force
+
+
+parts = {"large": large, "memory": memory, "speed": speed, "planning": planning, "blocks": blocks}
 met = [each for name in options.parts for each in parts[name]()]
 raise SystemExit(not all(met))

@@ -32,12 +32,13 @@ class _Passes(NamedTuple):
     values: float  # a layer's buffers and result, in each of its forward and backward products
     moved: float  # a buffer that a move puts together
     fresh: float  # the step's temporary memory
+    fed: float  # the inputs, which the host copies
 
 
 # Counted from the program.
-_ON_ACCELERATORS = _Passes(weights=8, packed=0, values=1, moved=4, fresh=0)
+_ON_ACCELERATORS = _Passes(weights=8, packed=0, values=1, moved=4, fresh=0, fed=0)
 # Fitted to measured steps. Caches serve some reads, and the system must map fresh pages each step.
-_ON_CPUS = _Passes(weights=8, packed=1, values=0.6, moved=3, fresh=5)
+_ON_CPUS = _Passes(weights=8, packed=3, values=1.8, moved=4, fresh=3, fed=1.5)
 _IN_A_LOOP = 5  # each further step reads the weights twice, and adds to their gradient
 
 
@@ -71,9 +72,9 @@ class Clock:
             self._hardware.layer_latency * node.times,
         )
 
-    def mapping(self, fresh_bytes: int) -> float:
-        """What the system takes to map that much memory for a step."""
-        return self._passes.fresh * fresh_bytes / self._bandwidth
+    def preparing(self, fresh_bytes: int, fed_bytes: int) -> float:
+        """What it takes to map that much memory for a step, and to copy its inputs."""
+        return (self._passes.fresh * fresh_bytes + self._passes.fed * fed_bytes) / self._bandwidth
 
     def _work(self, compute: Compute, again: int) -> tuple[float, float]:
         """The arithmetic, and the bytes that it reads and writes, if it is also run `again`."""

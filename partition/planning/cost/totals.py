@@ -60,7 +60,7 @@ class Costs:
         return sum(self.memory) <= self.capacity(replicas)
 
     def seconds(self, replicas: int = 1) -> dict[str, Seconds]:
-        """By layer. They share the time of mapping memory by how much they read and write, and
+        """By layer. They share the time of preparing memory by how much they read and write, and
         evenly the time in which a host gives each of its devices a batch and starts its step."""
         clock = Clock(self._devices, self._batch, self._timed, self._dtype, replicas)
         layers = {k: clock.layer(own, k in self._again) for k, own in self._step.layers.items()}
@@ -68,8 +68,9 @@ class Costs:
         if first := next(joined, None):  # whose gradient comes last
             latency = transfer_seconds(first[1], self._devices, self._timed)[1]
             layers[first[0]] = (own := layers[first[0]])._replace(latency=own.latency + latency)
-        mapping = clock.mapping(max(self.temporary_bytes - REUSED_BYTES, 0))
-        factor = 1 + mapping / sum(each.memory for each in layers.values())
+        fresh = max(self.temporary_bytes - REUSED_BYTES, 0)
+        preparing = clock.preparing(fresh, input_bytes(self._step, self._batch))
+        factor = 1 + preparing / sum(each.memory for each in layers.values())
         if self.traced:
             layers[self._flow.layers[-1].name], factor = self.traced.seconds, 1
         fed = min(self._devices * replicas, self._timed.devices_per_host)
