@@ -22,7 +22,7 @@ import torch
 from flax import nnx
 from jax.experimental import sparse
 from meshes import mesh
-from timing import Step, jax_step, race
+from timing import Step, jax_step, race, tune_allocator
 
 import partition as pt
 
@@ -164,4 +164,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    tune_allocator()
     main()

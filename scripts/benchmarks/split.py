@@ -1,6 +1,6 @@
 """`pt.split` on other people's models, beside `jax.jit` and XLA's own sharding.
 
-    python scripts/benchmarks/split.py [--weights nequix-mp-1.nqx] [memory speed planning blocks large]
+    python scripts/benchmarks/split.py [--weights FILE.nqx] [memory speed planning blocks large]
 
 Nequix is measured only with its published weights. See third_party.py for the libraries.
 """

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from as_jit import assert_same
 from batched_graphs import data_for, every_layer, hub, ring
@@ -15,6 +16,7 @@ from partition.models import meshgraphnet
 
 import partition as pt
 from partition.hardware.chips import CHIPS
+from partition.runtime.execution import program
 from partition.verification.compiled import compile_step, memory_bytes
 
 
@@ -23,8 +25,10 @@ def blocks_of(monkeypatch):
     def choose(size):
         monkeypatch.setitem(CHIPS, "cpu", CHIPS["cpu"]._replace(chain_bytes=size))
         monkeypatch.setattr("partition.ir.chains._LEAST_BLOCKS", 1)
+        program._compiled.cache_clear()  # since plans that differ only by this are equal
 
-    return choose
+    yield choose
+    program._compiled.cache_clear()
 
 
 @pytest.mark.parametrize("seed", tiered(range(20), range(2), range(7)))
@@ -100,6 +104,28 @@ def test_a_batch_of_different_graphs(devices, blocks_of):
     chained, found = results()
     assert chained and not whole
     assert_same(found, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_training_and_export(blocks_of, tmp_path):
+    model = meshgraphnet.build(ring(200), blocks=2, width=4)
+    x = np.random.default_rng(0).standard_normal((4, 200, 1), np.float32)
+
+    def trained():
+        options = {"loss": "squared_error", "optimizer": optax.sgd(0.01), "verbose": False}
+        return pt.train(
+            pt.plan(model, 2, 1), (x, x), strategy=pt.Sync(2), epochs=2, **options
+        ).network
+
+    whole = trained()
+    blocks_of(1000)
+    net = trained()
+    assert net.plan.step.chains
+    assert_close(net.get_weights(), whole.get_weights())
+    assert "while" in jax.jit(lambda x: net(x)).lower(x).as_text()
+    net.export(tmp_path / "net.jax")
+    exported = jax.export.deserialize(bytearray((tmp_path / "net.jax").read_bytes()))
+    assert_close(exported.call(x), whole.predict(x))
 
 
 @pytest.mark.slow
