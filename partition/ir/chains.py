@@ -89,7 +89,7 @@ def _connections(op: Operation) -> Any:
 def _closed(
     links: list[Instruction], blocks: Blocks, readers: Mapping[Value, int]
 ) -> Iterator[Chain | Instruction]:
-    """As a chain, if it is long and the backward pass would otherwise keep some of its values."""
+    """As a chain, if it is long and ends in sums, or spares a value that would be kept."""
     ops = [x.operation for x in links if isinstance(x.operation, Compute)]
     gathers, rows, sums = (
         [op for op in ops if op.node.in_chain == role] for role in ("gather", "rows", "sum")
@@ -97,7 +97,8 @@ def _closed(
     made = [op.result for op in (*gathers, *rows)]
     read = Counter(x for op in (*rows, *sums) for x in op.inputs)
     results = [x for x in made if readers.get(x, 0) > read[x]]
-    if {x for op in rows for x in op.kept} & ({*made} - {*results}):
+    spared = {*made} - {*results}
+    if rows and spared and (sums or any(x in spared for op in rows for x in op.kept)):
         widest = max(x.size(blocks.batch) for x in made) * FLOAT_BYTES
         if widest >= _LEAST_BLOCKS * blocks.size:
             count = made[0].rows * (blocks.batch if made[0].node.on else 1)

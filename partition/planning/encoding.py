@@ -43,7 +43,11 @@ def pinned_parts(node: Node, given: Any, devices: int) -> Parts:
     homes, owners = node.index.of_rows(np.arange(node.homes)), cut_line(node.homes, devices)
     owners[homes] = rows
     if len(wrong := np.flatnonzero(owners[homes] != rows)):
-        rule = "a target's connections lie together" if node.index.edges else "time is never split"
+        rule = (
+            "pinned connections lie with their target"
+            if node.index.edges
+            else "time is never split"
+        )
         raise UsageError(
             f"owners[{node.name!r}] puts rows of site {homes[wrong[0]]} on the devices "
             f"{rows[wrong[0]]} and {owners[homes[wrong[0]]]}, but {rule}; give them one device"

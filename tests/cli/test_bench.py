@@ -102,6 +102,7 @@ def test_calibration_finds_the_figures_of_a_simulated_machine(partition, monkeyp
     figures.write_text("cpu,flops=fast")
     status, _, error = partition("plan fashion")
     assert status == 2 and str(figures) in error and "flops=fast" in error
+    assert partition("calibrate")[0] == partition("plan fashion")[0] == 0
 
 
 @pytest.mark.slow

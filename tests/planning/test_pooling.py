@@ -36,6 +36,13 @@ def test_only_rows_of_the_mesh_travel():
     assert "connections" in str(plan)
 
 
+def test_wide_messages_from_narrow_sources_stay_with_their_target():
+    up = sparse.random_array((COARSE, FINE), density=0.02, rng=0, format="csr")
+    layers = pt.Linear(3), pt.Gather(up), pt.Linear(256), pt.Aggregate(up), pt.Linear(1)
+    plan = pt.plan(pt.sequential((FINE, 3), *layers), 4, 1)
+    assert "connections" not in {x["split"] for x in plan.summary()["layers"]}
+
+
 def test_a_maximum_keeps_its_connections_with_their_target():
     plan = pt.plan(model("max"), 4, 1)
     assert "connections" not in {x["split"] for x in plan.summary()["layers"]}

@@ -57,6 +57,17 @@ def test_higher_derivatives(devices, blocks_of):
     check(graph, plan, "auto", training=False)
 
 
+def test_a_chain_without_weights(blocks_of):
+    graph, rng = ring(90), np.random.default_rng(0)
+    layers = pt.Linear(4), pt.Gather(graph), pt.Activation("gelu"), pt.Aggregate(graph)
+    model, (x, dy) = pt.sequential((90, 4), *layers), rng.standard_normal((2, 1, 90, 4), np.float32)
+    expected = output_and_gradients(network(pt.plan(model, 1, 1)), x, dy)
+    blocks_of(300)
+    plan = pt.plan(model, 2, 1)
+    assert plan.step.chains
+    assert_close(output_and_gradients(network(plan), x, dy), expected)
+
+
 def looped():
     graph = ring(60)
     x, e = pt.Input((60, 4), "x"), pt.Input((graph.nnz, 4), "e")

@@ -71,7 +71,7 @@ class Call {
 
   // Whether sites fill the registers better than examples do, for a result that is that wide.
   bool BySites(int64_t columns) const {
-    return table.shared && !batch_first_ && shape.batch < 2 * product->lanes &&
+    return table.shared && table.taps && !batch_first_ && shape.batch < 2 * product->lanes &&
            columns > shape.batch;
   }
 
@@ -94,8 +94,10 @@ class Call {
     });
   }
 
-  // For each input and tap, the site that reads it there. It is empty if several do.
+  // For each input and tap, the site that reads it there. It is empty if several do, or if the
+  // stride is over two on two axes, since most of it would then be unused.
   std::vector<int32_t> Inverse() const {
+    if (shape.inputs > 5 * shape.sites) return {};
     std::vector<int32_t> readers(shape.inputs * table.taps, -1);
     for (int64_t s = 0; s < shape.sites; ++s) {
       for (int64_t t = 0; t < table.taps; ++t) {

@@ -40,7 +40,7 @@ void HeldInputGradient(const Shape& shape, const Table& table, const ReadRanges&
   constexpr int64_t kSites = 8, kFloats = 4096;
   const Range inputs = read.inputs;
   const int64_t channels = shape.channels, batch = shape.batch, width = channels * batch;
-  const int64_t step = Max(1, kFloats / width);
+  const int64_t step = Max(1, kFloats / Max(1, width));
   int64_t zeroed = 0;
   WithFeatures(shape.features, [&](auto features) {
     constexpr int F = decltype(features)::value, V = 2 * F + 4 <= REGISTERS ? 2 : 1;

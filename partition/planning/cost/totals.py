@@ -20,7 +20,6 @@ class Costs:
     ) -> None:
         self._flow, self._step, self._devices = flow, step, devices
         self._batch, self._hardware, self._dtype = batch, hardware, dtype
-        self._timed = as_measured(hardware)
         self.memory = memory(flow, step, batch, hardware)
 
     @cached_property
@@ -33,6 +32,10 @@ class Costs:
             name: [x for op in own if op in self._step.used for x in op.transfers(self._batch)]
             for name, own in self._step.layers.items()
         }
+
+    @cached_property
+    def _timed(self) -> Hardware:
+        return as_measured(self._hardware)
 
     @cached_property
     def _again(self) -> set[str]:

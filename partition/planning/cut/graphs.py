@@ -16,7 +16,7 @@ from partition.planning.cut.balance import excess, rebalance
 from partition.planning.cut.grids import COPIES_FOR_A_MESSAGE
 from partition.planning.cut.hypergraphs import CutError, Hypergraph, cuts_of, one_hot
 from partition.planning.cut.neighbours import follow_anchors
-from partition.planning.cut.pooling import Pooling
+from partition.planning.cut.pooling import Pooling, moves_targets
 from partition.planning.cut.propagation import cut_without_structure
 from partition.planning.cut.spaces import Space
 
@@ -134,9 +134,9 @@ def _reads(graphs: Graphs) -> Iterator[tuple[_Read, int]]:
     for node in flow.primitives:
         if not (own := spaces.get(node.scope)) or not (node.index.plain or node.along):
             continue
-        if node.along and node.along in pooling:  # all but a gather of sources moves targets' rows
+        if node.along and node.along in pooling:
             sources, reverse = pooling[node.along]
-            if not (node.index.edges and node.along in node.reads):
+            if moves_targets(node):
                 cost = node.features * COPIES_FOR_A_MESSAGE
                 yield _Read(reverse, reverse.inputs, own, sources), cost
             continue
