@@ -46,3 +46,12 @@ def test_reshaping_parts_moves_values_and_gradients_as_numpy_does(shapes, pinned
     net = network(pt.plan(model, 3, 5, owners=owners), identity)
     y, dx, _ = output_and_gradients(net, x, dy.reshape(5, *shapes[-1]))
     assert_close((y, dx), (x.reshape(5, *shapes[-1]), dy), 0)
+
+
+def test_a_norms_gradient_has_no_part_along_a_large_mean():
+    """Adding the same to all examples changes nothing, however the mean is rounded."""
+    rng = np.random.default_rng(0)
+    noise, dy = rng.standard_normal((2, 24, 6, 1), np.float32)
+    model = pt.sequential((6, 1), pt.BatchNorm(per_site=True, epsilon=1e-8))
+    _, dx, _ = output_and_gradients(network(pt.plan(model, 1, 24)), 1000 + noise / 100, dy)
+    assert np.abs(dx.sum(0)).max() < 1e-5 * np.abs(dx).max()

@@ -42,14 +42,16 @@ def normalised(x: Node, epsilon: float, params: dict[str, Param], mean_of: Any) 
         return statistic if 1 in (each, statistic.shape[1]) else jnp.repeat(statistic, each, 1)
 
     def centred(x: Any, mean: Any) -> Any:
-        return x - _like(x, spread(lax.stop_gradient(mean)))
+        return x - _like(x, spread(mean))
 
     def rescale(x: Any, mean: Any, variance: Any, scale: Any, bias: Any) -> Any:
         # This zero carries the mean's derivatives, which then need no sums over x of their own.
         change = mean - lax.stop_gradient(mean)
-        factor = spread(lax.rsqrt(variance - change**2 + epsilon)) * scale
-        return centred(x, mean) * _like(x, factor) + _like(x, bias - spread(change) * factor)
+        factor = spread(lax.rsqrt(variance + epsilon)) * scale
+        shift = bias - spread(change) * factor
+        return centred(x, lax.stop_gradient(mean)) * _like(x, factor) + _like(x, shift)
 
+    # The squares keep the mean's derivative, which cancels its rounding in the gradient.
     squares = Rows(lambda *x: centred(*x) ** 2, x, mean, vectors=vectors[:1], finite=True)
     options: Any = {"params": params, "vectors": vectors, "finite": bool(vectors), "keeps": "sums"}
     return Rows(rescale, x, mean, mean_of(squares, "var"), **options)
