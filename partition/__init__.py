@@ -24,7 +24,7 @@ _EXPORTS = {
     "planning": "Hardware Plan plan",
     "runtime": "Network load use_cpu_devices",
     "tracing": "split trace",
-    "training": "ClusterError Downpour Sandblaster Sync ftrl lazy train",
+    "training": "ClusterError DiLoCo Downpour Sandblaster Sync ftrl lazy train",
 }
 _PACKAGES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_PACKAGES)

@@ -1,5 +1,6 @@
 """A strategy and an optimiser from the flags of `partition train`."""
 
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -9,14 +10,17 @@ from partition.errors import UsageError, check_name
 from partition.training import Sandblaster, lazy
 from partition.training.optimizer.named import named_optimizer
 from partition.training.strategies import STRATEGIES, Strategy
+from partition.training.strategies.diloco import nesterov
 
 _EPOCHS, _ITERATIONS = 10, 100
+_OUTER = {"outer_learning_rate": "rate", "outer_momentum": "momentum"}
 
 
 def choose_strategy(name: str, replicas: int, **options: Any) -> Strategy:
     """An option that is None was not given."""
     check_name("--strategy", name, STRATEGIES)
     owners = {field.name: owner for owner, kind in STRATEGIES.items() for field in fields(kind)}
+    owners |= dict.fromkeys(_OUTER, "diloco")
     given = {option: value for option, value in options.items() if value is not None}
     for option in given:
         if owners[option] != name:
@@ -25,6 +29,12 @@ def choose_strategy(name: str, replicas: int, **options: Any) -> Strategy:
                 f"{flag} is an option of --strategy {owners[option]}, but the strategy is {name}; "
                 "change one or the other"
             )
+    if outer := {_OUTER[option]: given.pop(option) for option in _OUTER.keys() & given.keys()}:
+        if not 0 < outer.get("rate", 1) < math.inf:
+            raise UsageError(f"--outer-learning-rate is {outer['rate']}; give a positive one")
+        if not 0 <= outer.get("momentum", 0) < 1:
+            raise UsageError(f"--outer-momentum is {outer['momentum']}; give 0 or more, below 1")
+        given["outer_optimizer"] = nesterov(**outer)
     return STRATEGIES[name](replicas, **given)
 
 

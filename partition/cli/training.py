@@ -14,7 +14,7 @@ from partition.errors import whole_number
 
 
 class StrategyFlags(NamedTuple):
-    """Each is named after an argument of one strategy."""
+    """Each is named after an argument of one strategy, or of DiLoCo's outer optimiser."""
 
     all_reduce: Annotated[
         str | None,
@@ -34,6 +34,18 @@ class StrategyFlags(NamedTuple):
     overlap: Annotated[
         bool | None, Option(help="downpour: compute during fetches and pushes.  [default: overlap]")
     ] = None
+    inner_steps: Annotated[
+        int | None, Option(help="diloco: a replica's steps in a round.  [default: 50]")
+    ] = None
+    quorum: Annotated[
+        int | None, Option(help="diloco: replicas that a round waits for.  [default: all]")
+    ] = None
+    outer_learning_rate: Annotated[
+        float | None, Option(help="diloco: of the outer optimiser.  [default: 0.7]")
+    ] = None
+    outer_momentum: Annotated[
+        float | None, Option(help="diloco: the outer optimiser's, by Nesterov.  [default: 0.9]")
+    ] = None
     history: Annotated[
         int | None, Option(help="sandblaster: pairs of vectors to keep.  [default: 10]")
     ] = None
@@ -44,7 +56,7 @@ def train(
     model: options.ModelName,
     data: options.Source,
     out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run, or one to resume.")],
-    strategy: Annotated[str, Option(help="sync, downpour or sandblaster.")] = "sync",
+    strategy: Annotated[str, Option(help="sync, downpour, diloco or sandblaster.")] = "sync",
     devices: options.Devices = None,
     replicas: Annotated[int, Option(help="Copies of the model that train together.")] = 1,
     epochs: Annotated[

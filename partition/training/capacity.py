@@ -35,15 +35,16 @@ def check_capacity(
     The "cpu" preset stands for whatever is here, unless its memory was changed; then that decides.
     `unpulled` are the layers on sparse inputs that a step needs the whole kernel of.
     """
-    in_step, in_shards, in_replica, saved = strategy._footprint
+    in_step, in_shards, in_replica, saved, states = strategy._footprint
     slots = 0 if optimizer is None else _state_per_weight(plan, optimizer, frozen, in_step)
     if not here:
-        _check_copy(plan, slots + saved)
+        _check_copy(plan, slots * states + saved)
     replicas = strategy.replicas
     on_cpu = jax.default_backend() == "cpu" if here else plan.hardware.name == "cpu"
-    if not in_step:
+    if in_shards:
         # The shards are in the host's memory, and the run's network keeps a copy of the weights.
-        slots = in_replica + ((slots + in_shards + 1) / replicas if on_cpu else 1)
+        own, theirs = (slots, 0) if in_step else (in_replica, slots)
+        slots = own + ((theirs + in_shards + 1) / replicas if on_cpu else 1)
 
     hardware = plan.hardware
     stated = hardware.name != "cpu" or hardware.memory != Hardware().memory

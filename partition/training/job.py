@@ -32,10 +32,11 @@ class Outcome(NamedTuple):
 class Footprint(NamedTuple):
     """The arrays of the weights' size that a strategy holds, beside the optimiser's."""
 
-    in_step: bool = False  # if so there are no shards, and each gradient is applied at once
+    in_step: bool = False  # whether the optimiser is on the devices, and applies gradients at once
     in_shards: int = 0
     in_replica: int = 0
     saved: int = 0  # in the process that starts a run on a cluster
+    states: int = 1  # the copies of the optimiser's state, of which that process has each too
 
 
 OnStep = Callable[[Outcome], None]  # called in the caller's thread
@@ -111,7 +112,7 @@ class Trainer(Protocol):
 
     def advance(self, first: Position, most: int | None, on_step: OnStep, halted: Halted) -> None:
         """Takes the steps from `first` on: to the end of the epoch, or `most` of them, or until it
-        is `halted`. It leaves none out."""
+        is `halted`. It leaves none out, and may go on to the end of a round."""
 
     def adopt(self, changed: bool) -> None:
         """Takes the network back from a caller, who may keep its arrays or have `changed` some."""

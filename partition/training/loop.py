@@ -5,7 +5,7 @@ import logging
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -39,6 +39,7 @@ from partition.training.scoring.evaluation import Evaluation
 from partition.training.scoring.losses import Loss
 from partition.training.stepping.touched import with_pulled
 from partition.training.strategies import Strategy
+from partition.training.strategies.diloco import DiLoCo
 from partition.training.strategies.sandblaster import Sandblaster
 from partition.training.strategies.sync import Sync
 from partition.workers.actors import Backend, Remote
@@ -110,8 +111,8 @@ def train(
     seed = whole_number("seed", seed, 0, most=2**32 - 1)
     if not isinstance(strategy, Strategy):
         raise UsageError(
-            f"strategy is {strategy!r}; give pt.Sync(replicas), pt.Downpour(replicas) or "
-            "pt.Sandblaster(replicas)"
+            f"strategy is {strategy!r}; give pt.Sync(replicas), pt.Downpour(replicas), "
+            "pt.DiLoCo(replicas) or pt.Sandblaster(replicas)"
         )
     _check_backend(backend, address, strategy, plan.devices)
     if not (on_epoch is None or callable(on_epoch)):
@@ -144,7 +145,9 @@ def train(
         if unpulled := plan.dataflow.lookups.keys() - job.pulled:
             check_fit(unpulled)
     job = replace(job, elementwise=not adapters or adapters.elementwise)
-    facts = {"strategy": type(strategy).__name__.lower(), **asdict(strategy)}
+    outer = strategy._outer(job) if isinstance(strategy, DiLoCo) else None
+    facts: dict[str, Any] = {"strategy": type(strategy).__name__.lower()}
+    facts |= {x.name: getattr(strategy, x.name) for x in fields(strategy) if x.repr}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
     facts |= {"backend": backend, "dtype": plan.dtype}
     texts = {"class_weight": class_weight, "ignore_label": ignore_label}  # JSON has no NaN
@@ -156,7 +159,7 @@ def train(
         with everywhere():
             if folder:
                 stack.enter_context(folder)
-        resumption = Resumption(folder, job, adapters if path else None)
+        resumption = Resumption(folder, job, adapters if path else None, outer)
         # An accelerator's usual products are too coarse for a line search.
         exact = isinstance(strategy, Sandblaster)
         with jax.default_matmul_precision("highest") if exact else nullcontext():

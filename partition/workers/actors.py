@@ -14,6 +14,7 @@ from partition.errors import TrainingError
 STALL_SECONDS = 1800.0
 POLL_SECONDS = 0.1  # some platforms deliver no signal during a wait
 LIVES = 5  # something that is lost this often, with no progress in between, is given up
+BESIDE = "abandon", "progress"  # the calls that do not wait for an actor's others
 
 # Those of JAX's options that change a result. A `with` sets them for its own thread alone.
 _OPTIONS = (
@@ -45,7 +46,7 @@ class Actor(Protocol):
     name: str
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls run one at a time, in order. "abandon" runs beside them, and so does "fetch" if
+        """Calls run one at a time, in order. Those in `BESIDE` do not wait, nor does "fetch" if
         the result is not copied. A failure of any kind is the future's exception."""
 
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from partition.errors import TrainingError
 from partition.runtime.mesh.devices import independent_meshes, own_cpu_devices
-from partition.workers.actors import POLL_SECONDS, T, jax_options
+from partition.workers.actors import BESIDE, POLL_SECONDS, T, jax_options
 
 _GRACE_SECONDS = 5.0  # for actors to end their current call once the run is over
 _UNDER_WAY = 2  # calls to one actor, beyond which a caller is held back for a while
@@ -70,7 +70,7 @@ class Threaded:
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         future = Future[Any]()
-        if self._stopped or method in ("fetch", "abandon"):
+        if self._stopped or method in ("fetch", *BESIDE):
             self._run(future, method, arguments)
         else:
             # A replica that ran on while pushes queue up would gain nothing but staleness.

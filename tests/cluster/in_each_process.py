@@ -167,7 +167,7 @@ def shards_called():
             return future
 
     mesh = Mesh(device_grid(1, 4)[0], ("part",))
-    replica = Replica(job, ReplicaOptions(), [*map(Shard, range(4))], 1, mesh)
+    replica = Replica(job, ReplicaOptions(), False, [*map(Shard, range(4))], 1, mesh)
     groups = map(replica._division.divide, job.leaves(job.network(mesh)))
     holdings = [Holding(*own) for own in zip(*groups, strict=True)]
     replica.work(Order(0, 0, [Position()], False))

@@ -30,7 +30,7 @@ class Fake:
         self.number, self.shards, self.before_push = number, shards, before_push
         self.held, self.steps, self.seen, self.views = [], 0, (), []
 
-    def abandon(self, round):
+    def abandon(self, generation):
         pass
 
     def work(self, order):
@@ -40,11 +40,13 @@ class Fake:
                 self.seen = answers([self.shards[-1].call("fetch")])[0].weights
             self.steps += len(order.batches)
             self.views.append((self.steps - 1, self.seen))
-            gradient = self.number, order.round, tuple(order.batches)
+            gradient = self.number, order.generation, tuple(order.batches)
             for part, shard in enumerate(self.shards):
                 self.before_push(self.number, order, part)
-                answers([shard.call("push", Push(order.round, order.task, gradient, 0, {}, {}, 1))])
-            self.held = [Receipt(order.round, order.task, [])]
+                answers(
+                    [shard.call("push", Push(order.generation, order.task, gradient, 0, {}, {}, 1))]
+                )
+            self.held = [Receipt(order.generation, order.task, [])]
         return receipts
 
 
@@ -94,7 +96,7 @@ def test_every_task_counts_once_on_every_shard_whatever_fails_or_is_done_twice(s
         assert run(scheduler, 301, 2, deal) == [*range(151)]
     assert scheduler.failures == 6
     assert sum(begun) > 3 * 151 + 6  # so there were copies
-    once = Counter((round, batch) for round in range(3) for batch in range(301))
+    once = Counter((generation, batch) for generation in range(3) for batch in range(301))
     assert [taken(shard) for shard in shards] == [once] * 3
 
 

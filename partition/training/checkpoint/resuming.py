@@ -17,6 +17,7 @@ from partition.training.checkpoint.migration import migrated
 from partition.training.job import Job, Trainer
 from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.settings import changes
+from partition.training.optimizer.states import OUTER, owner_of
 from partition.training.scoring.evaluation import Best
 
 
@@ -34,13 +35,19 @@ class Resumption:
     """`progress` is empty if there is nothing to go on from. `settings` are the optimiser's now,
     and `changes` says how they differ from the checkpoint's."""
 
-    def __init__(self, folder: RunFolder | None, job: Job, adapters: Adapters | None) -> None:
+    def __init__(
+        self, folder: RunFolder | None, job: Job, adapters: Adapters | None, outer: Adapters | None
+    ) -> None:
         self._checkpoint: Checkpoint | None = None
         self._adapters, self.progress = adapters, on_first(lambda _: self._find(folder, job))
         self.best: Best | None = None  # once it is loaded
         self.settings = adapters.settings() if adapters else {}
-        before = self.progress.get("optimizer")
-        self.changes = [*filter(None, [before and changes(before, self.settings)])]
+        self.settings |= {OUTER: outer.settings()} if adapters and outer else {}
+        before = self.progress.get("optimizer") or {}
+        found = [before and changes(before, self.settings)]
+        if OUTER in before and OUTER in self.settings:
+            found.append(changes(before[OUTER], self.settings[OUTER], "outer optimiser"))
+        self.changes: list[str] = [x for x in found if isinstance(x, str)]
 
     def load_into(self, trainer: Trainer) -> None:
         if self.progress:
@@ -61,8 +68,13 @@ class Resumption:
             settings = self.progress.get("settings", {})
             state = migrated(state, trainer.state(), self._adapters, settings)
         # Settings that are kept in the state come from the new call too.
-        for name, value in self.settings.get("injected", {}).items():
-            if name in state and not (before and before["injected"].get(name) == value):
+        for name in [*state]:
+            owner = owner_of(name)
+            key, old, new = name.removeprefix(owner), before or {}, self.settings
+            if owner == OUTER:
+                old, new = old.get(OUTER, {}), new.get(OUTER, {})
+            value = new.get("injected", {}).get(key)
+            if value is not None and old.get("injected", {}).get(key) != value:
                 if not before and not np.array_equal(was := state[name](), value):
                     setting, now = name.split("'")[-2], np.array(value, was.dtype)
                     self.changes.append(f"{setting} is now {now!s}, and was {was!s}")

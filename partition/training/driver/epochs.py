@@ -81,6 +81,7 @@ class Epochs:
         self._lost_updates = progress.get("lost_updates", 0)
         self._settings_before = progress.get("settings", {})
         self._optimizer, self._changes = resumption.settings, resumption.changes
+        self._due = False  # whether the last advance has reached the step for a checkpoint
         self._rejections = deque[bool](maxlen=_WATCHED)
         # JAX's own handler would take a SIGTERM as notice of preemption, and carry on.
         self._interrupts = Interrupts(bool(saver) or jax.distributed.is_initialized(), bool(saver))
@@ -154,6 +155,7 @@ class Epochs:
             return self._set_back(first.step, before, error)
         tally.seconds += time.perf_counter() - started
         self._done = self._trainer.ended
+        self._due = bool(most and run.step - first.step >= most)
         # No loss has seen the last update, and bad weights must not replace the saved ones.
         with everywhere():
             for layer, variables in run.network.layers.items():
@@ -233,7 +235,7 @@ class Epochs:
         del leaves  # of which the trainer may have made a copy
         self._keep_if_best()
         self._display.end_epoch(line)
-        if not every or run.step % every == 0 or self._ended():
+        if not every or run.step % every == 0 or self._due or self._ended():
             self._checkpoint(self._progress())
         if not self._ended():
             self._obey_signal()

@@ -26,8 +26,14 @@ Layouts = dict[str, dict[str, WeightLayout]]
 class Adapters:
     """`optimizer` is the one to run. If it is `elementwise`, it treats each value by itself."""
 
-    def __init__(self, given: GradientTransformation, plan: Plan, frozen: Collection[str]) -> None:
-        self.layouts = trained_layouts(plan, frozen)
+    def __init__(
+        self,
+        given: GradientTransformation,
+        plan: Plan,
+        frozen: Collection[str],
+        place: str = "optimizer",
+    ) -> None:
+        self._place, self.layouts = place, trained_layouts(plan, frozen)
         self._public = _abstract(lambda layout: layout.shape, self.layouts)
         self._leaves = _abstract(lambda layout: layout.whole_shape, self.layouts)
         # Labels and masks may name only the trained layers, or all, or all of `get_weights()`.
@@ -61,7 +67,7 @@ class Adapters:
                 return optimizer
             except Exception as error:  # the user's own code may raise any
                 errors.append(error)
-        raise refusal(errors[-1]) from errors[-1]
+        raise refusal(self._place, errors[-1]) from errors[-1]
 
     def _dependence(self, shown: Any) -> Dependence:
         found, public = dependence(self._given, self._public, shown), self._public

@@ -31,7 +31,7 @@ def holds(state: Any, *kinds: type) -> bool:
     return any(isinstance(node, kinds) for node in nodes)
 
 
-def refusal(error: Exception) -> UsageError:
+def refusal(place: str, error: Exception) -> UsageError:
     """For an optimiser that raised the error when it was called so."""
     if isinstance(error, UsageError):
         return error
@@ -41,6 +41,6 @@ def refusal(error: Exception) -> UsageError:
     elif "'fast'" in str(error):
         fix = "optax.lookahead needs two sets of weights, so give its inner optimiser alone"
     return UsageError(
-        "optimizer cannot take a step from the gradient, the weights and the loss "
+        f"{place} cannot take a step from the gradient, the weights and the loss "
         f"({type(error).__name__}: {error}); {fix}"
     )

@@ -29,7 +29,7 @@ def settings_of(optimizer: optax.GradientTransformation, weights: Any) -> Hyperp
     }
 
 
-def changes(before: Hyperparameters, now: Hyperparameters) -> str | None:
+def changes(before: Hyperparameters, now: Hyperparameters, what: str = "optimiser") -> str | None:
     """In words. Other versions of the libraries may trace the same optimiser otherwise."""
     new, old = (
         ", ".join([x for x in a["numbers"] if x not in b["numbers"]][:5])
@@ -37,9 +37,9 @@ def changes(before: Hyperparameters, now: Hyperparameters) -> str | None:
     )
     if not (new or old):
         same = before["digest"] == now["digest"] or before["versions"] != now["versions"]
-        return None if same else "the optimiser's settings have changed"
+        return None if same else f"the {what}'s settings have changed"
     numbers = [f"now has {new}"] * bool(new) + [f"had {old}"] * bool(old)
-    return f"the optimiser's settings have changed: it {', and '.join(numbers)}"
+    return f"the {what}'s settings have changed: it {', and '.join(numbers)}"
 
 
 def _injected(optimizer: optax.GradientTransformation, weights: Any) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """An optimiser's state as named arrays, and back. They are Optax's own for `get_weights()`.
 
-A state is held as a list of trees: one for all devices together, or one for each shard.
+A state is held as a list of trees: one for all devices together, or one for each shard. Where a
+run has several optimisers, the names of all but the first begin with their owner's.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,11 +15,13 @@ import numpy as np
 from partition.errors import UsageError
 from partition.runtime import Network
 from partition.runtime.execution.program import ByLayer
-from partition.storage import LazyArrays
+from partition.storage import LazyArrays, OnDemand
 from partition.training.optimizer.dependence import is_key
 
 if TYPE_CHECKING:  # the shards import this module
     from partition.training.server.division import Division
+
+OUTER = "outer"  # the owner of the state of DiLoCo's outer optimiser
 
 
 class Public(NamedTuple):
@@ -28,6 +32,15 @@ class Public(NamedTuple):
 
 def name_of(path: Any) -> str:
     return jax.tree_util.keystr(path).removeprefix(".public")
+
+
+def owner_of(name: str) -> str:
+    return re.split(r"[.\[]", name, maxsplit=1)[0]
+
+
+def owned_by(owner: str, state: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    names = (name for name in state if owner_of(name) == owner)
+    return OnDemand({x.removeprefix(owner): partial(state.__getitem__, x) for x in names})
 
 
 def place_of(path: Any) -> tuple[Any, Any]:
@@ -76,16 +89,18 @@ def import_state(
     like: Sequence[Any],
     saved: Mapping[str, np.ndarray],
     shards: "Division | None" = None,
+    what: str = "optimiser",
 ) -> list[Any]:
     """Trees `like` the given ones. A leaf that mirrors a weight is on the network's devices if
     there are no `shards`, and every other leaf is NumPy."""
     program, leaves = network.program, _leaves(like)
+    saved = owned_by("", saved)
     names = [name_of(path) for path, _ in leaves]
     if unmatched := sorted(set(names) ^ set(saved)):
         has = "lacks" if unmatched[0] in names else "has"
         raise UsageError(
-            f"resume: the run was saved with another optimiser, whose state {has} {unmatched[0]}; "
-            "give the optimiser that it began with (a schedule has a state, and a fixed rate has "
+            f"resume: the run was saved with another {what}, whose state {has} {unmatched[0]}; "
+            f"give the {what} that it began with (a schedule has a state, and a fixed rate has "
             "none), or start a new run from its weights"
         )
 
@@ -99,8 +114,8 @@ def import_state(
         elif array.shape == _plain(wanted[0]).shape:
             return [_like(piece, array) for piece in wanted]
         raise UsageError(
-            f"resume: the run was saved with another optimiser, whose state {name} has the shape "
-            f"{array.shape}; give the optimiser that it began with, or start a new run from its "
+            f"resume: the run was saved with another {what}, whose state {name} has the shape "
+            f"{array.shape}; give the {what} that it began with, or start a new run from its "
             "weights"
         )
 

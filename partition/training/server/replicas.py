@@ -32,26 +32,27 @@ class ReplicaOptions(NamedTuple):
     n_fetch: float = math.inf
     local_learning_rate: float = 0.0
     overlap: bool = False
-    single: bool = False  # whether one shard has all the weights
     exchanges: bool = False  # whether a push's answer brings the weights, if they are due
 
 
 class Order(NamedTuple):
     """One task: batches whose gradients are summed into one push."""
 
-    round: int
+    generation: int
     task: int
     batches: Sequence[Position]
     fetch: bool  # whether it must wait for new weights first
+    ticket: int = 0  # differs between the copies of a task
 
 
 class Receipt(NamedTuple):
     """Says that every shard has a task's push."""
 
-    round: int
+    generation: int
     task: int
     losses: list[tuple[float | None, int]]  # each batch's, or None if rejected, and its examples
     staleness: int = 0
+    ticket: int = 0
 
 
 class Replica:
@@ -62,7 +63,13 @@ class Replica:
     """
 
     def __init__(
-        self, job: Job, options: ReplicaOptions, shards: Sequence[Actor], crowd: int, mesh: Mesh
+        self,
+        job: Job,
+        options: ReplicaOptions,
+        single: bool,
+        shards: Sequence[Actor],
+        crowd: int,
+        mesh: Mesh,
     ) -> None:
         self._options, self._spans = options, spans_processes(mesh)
         self._batches = job.batches(job.plan.batch_size, shuffle=not options.whole_batch)
@@ -71,7 +78,7 @@ class Replica:
         program = network.program
         self._feeder, self._bounds = Feeder(program), program.plan.dataflow.bounds
         objective = Objective(job, network)
-        self._tables, self._division = objective.tables, Division(program, options.single)
+        self._tables, self._division = objective.tables, Division(program, single)
         keeps = options.n_fetch > 1 and not options.whole_batch
         self._pulling = Pulling(program, job.pulled, self._division, keeps)
         self._leaves = job.leaves(network)
@@ -98,7 +105,7 @@ class Replica:
 
     def connect(self, shards: Sequence[Actor]) -> None:
         """Uses these shards from now on, and drops any calls under way to earlier ones."""
-        self._shards, self._round = [shards[number] for number in self._division.shards], -1
+        self._shards, self._generation = [shards[number] for number in self._division.shards], -1
         self._fetching: list[Future[Any]] = []
         self._coming: list[Future[Any]] = []  # a fetch that went with the last push
         self._pushing: tuple[Receipt, list[Future[Any]]] | None = None
@@ -112,14 +119,14 @@ class Replica:
         """Does a task, or with None waits for the last push. Gives what has arrived since."""
         if order is None:
             return self._settle()
-        if order.round != self._round or order.fetch:
-            self._start_fetch(with_frozen=order.round != self._round)
+        if order.generation != self._generation or order.fetch:
+            self._start_fetch(with_frozen=order.generation != self._generation)
             self._end_fetch()
-            self._round = order.round
+            self._generation = order.generation
         accrued, versions, rows = None, None, list[list[SparseRows]]()
         losses: list[tuple[float | None, int]] = []
         for position in order.batches:
-            if order.round <= self._abandoned and not self._spans:
+            if order.generation <= self._abandoned and not self._spans:
                 return self._settle()
             batch = self._load(position)
             if not self._compiled:
@@ -145,13 +152,13 @@ class Replica:
             accrued, running = gradient if accrued is None else _plus(accrued, gradient), statistics
         receipts = self._settle()
         self._start_push(
-            Receipt(order.round, order.task, losses), accrued, rows, versions, before, running
+            Receipt(order.generation, order.task, losses), accrued, rows, versions, before, running
         )
         return receipts if self._options.overlap else self._settle()
 
-    def abandon(self, round: int) -> None:
-        """Stops any work on that round, which other replicas have finished."""
-        self._abandoned = round
+    def abandon(self, generation: int) -> None:
+        """Stops any work on that generation, which other replicas have finished."""
+        self._abandoned = generation
 
     def _load(self, position: Position) -> Batch:
         if self._direct:
@@ -165,7 +172,7 @@ class Replica:
     def _pull(self, slots: list[Slots]) -> list[Any]:
         with everywhere():
             asked = zip(self._shards, slots, strict=True)
-            return _from_shards([shard.call("pull", own) for shard, own in asked])
+            return from_shards([shard.call("pull", own) for shard, own in asked])
 
     def _compile(self, batch: Batch) -> None:
         """Compiles, and fetches again, since others may have made many updates meanwhile."""
@@ -191,7 +198,7 @@ class Replica:
     def _end_fetch(self) -> None:
         if self._fetching:
             with everywhere():
-                pieces, *groups, versions = zip(*_from_shards(self._fetching), strict=True)
+                pieces, *groups, versions = zip(*from_shards(self._fetching), strict=True)
             trained = pieces[0] if self._direct else self._division.join(pieces)
             running, frozen = map(self._division.join, groups)
             self._leaves = Leaves(trained, running, frozen or self._leaves.frozen)
@@ -218,7 +225,9 @@ class Replica:
         calls = [
             shard.call(
                 "exchange" if both else "push",
-                Push(receipt.round, receipt.task, own, version, before, after, count, some, loss),
+                Push(
+                    receipt.generation, receipt.task, own, version, before, after, count, some, loss
+                ),
             )
             for shard, own, some, version, before, after in shares
         ]
@@ -229,10 +238,10 @@ class Replica:
         if self._pushing is None:
             return []
         (receipt, pushes), self._pushing = self._pushing, None
-        return [receipt._replace(staleness=max(_from_shards(pushes)))]
+        return [receipt._replace(staleness=max(from_shards(pushes)))]
 
 
-def _from_shards(calls: list[Future[Any]]) -> list[Any]:
+def from_shards(calls: list[Future[Any]]) -> list[Any]:
     try:
         return answers(calls)
     except LostError as error:

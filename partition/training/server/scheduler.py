@@ -1,7 +1,8 @@
 """Hands tasks to whichever replica is free, and hands them out again when one fails or is late.
 
 It runs in the caller's thread, and sees no weights. Shards take each task's push once, so no task
-counts twice however often it is done.
+counts twice however often it is done. The tasks of one `run` are a generation, and shards ignore
+the pushes of earlier ones.
 """
 
 import logging
@@ -9,9 +10,10 @@ import queue
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from partition.data import Position
@@ -21,7 +23,13 @@ from partition.training.server.replicas import Order, Receipt
 from partition.workers import actors
 from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, ask_all
 
+LATE_SECONDS = 20.0  # the least after which `patience` calls a task late
+
 Deal = Callable[[int], int | None]  # gives a replica a task that nobody has had, if one is left
+
+
+def patience(factor: float, usual: float) -> float:
+    return max(LATE_SECONDS, factor * usual)
 
 
 def in_order(tasks: int) -> Deal:
@@ -30,7 +38,7 @@ def in_order(tasks: int) -> Deal:
 
 
 def by_home(tasks: int, replicas: int) -> Deal:
-    """Each replica has the same run of tasks in every round, so it reads the same data in order.
+    """Each replica always has the same run of tasks, so it reads the same data in order.
     When it is through, it takes the far half of the longest run that is left."""
     runs = [range(tasks * i // replicas, tasks * (i + 1) // replicas) for i in range(replicas)]
 
@@ -49,8 +57,9 @@ def by_home(tasks: int, replicas: int) -> Deal:
 class _Member:
     actor: Actor
     since: float | None = None  # when its call began, if it is in one
+    call: Future[Any] | None = None
     order: Order | None = None  # that of its call
-    round: int = -1  # in which its call began
+    generation: int = -1  # in which its call began
     unpushed: list[Order] = field(default_factory=list)
     deaths: int = 0  # since it last finished a task
     failed: bool = False  # for good
@@ -77,13 +86,13 @@ class Scheduler:
         self._durations = deque[float](maxlen=32)
         self._late_after = float("inf")
         self._errors: list[BaseException] = []  # of the replicas that have failed for good
-        self._round = -1
+        self._generation, self._tickets = -1, count()
         self._open: dict[int, float] = {}  # tasks that are out, and when each was last handed out
 
-    def next_round(self) -> int:
-        """Starts a round. Tasks of earlier rounds that are still out no longer count."""
-        self._round, self._open = self._round + 1, {}
-        return self._round
+    def next_generation(self) -> int:
+        """Starts a generation. Tasks of earlier generations that are still out no longer count."""
+        self._generation, self._open = self._generation + 1, {}
+        return self._generation
 
     def run(
         self,
@@ -93,9 +102,9 @@ class Scheduler:
         halted: Callable[[], bool],
         alone: bool = False,
     ) -> bool:
-        """One round, on all replicas or on one `alone`. Once `halted`, it finishes only the tasks
-        that are out. Gives whether all were done."""
-        ask_all(self._shards, "open", self.next_round())
+        """One generation, on all replicas or on one `alone`. Once `halted`, it finishes only the
+        tasks that are out. Gives whether all were done."""
+        ask_all(self._shards, "open", self.next_generation())
         left, waited = len(tasks), 0.0
         arrived: list[Receipt] = []
         try:
@@ -107,47 +116,62 @@ class Scheduler:
                     on_receipt(receipt)
                 if not (fresh or self._open):
                     return not left
-                seconds = min(actors.POLL_SECONDS, max(self._late_after / 4, 0.001))
+                collected, seconds = {}, self._pause()
                 try:
-                    returned = self._returned.get(timeout=seconds)
+                    number, call = self._returned.get(timeout=seconds)
                 except queue.Empty:
                     # Polls are counted, so that a suspended job is not taken for a stuck one.
-                    waited, arrived = waited + seconds, []
-                    self._check_stall(waited)
-                    continue
-                arrived = self._collect(*returned)
-                left, waited = left - len(arrived), 0.0
+                    waited = self._check_stall(waited + seconds)
+                else:
+                    collected[number] = self._collect(number, call)
+                    left, waited = left - len(collected[number]), 0.0
+                arrived = self._count(collected)
         finally:
             for member in self._members:
                 if member.since is not None:
-                    member.actor.call("abandon", self._round)
+                    member.actor.call("abandon", self._generation)
 
     def _hand_out(self, tasks: Sequence[Sequence[Position]], deal: Deal, alone: bool) -> None:
-        now = time.monotonic()
+        now, live = time.monotonic(), self._live()[: 1 if alone else None]
         long_ago = now - self._late_after
-        live = [
-            number
-            for number, member in enumerate(self._members)
-            if not member.failed and (member.since is None or member.since > long_ago)
-        ][: 1 if alone else None]
         if self._clocks:
             self._clocks.follow(live)
         for number, member in enumerate(self._members):
             if member.failed or member.since is not None:
                 continue
             task = None
-            if number in live and (not self._clocks or self._clocks.allow(number)):
+            if number in live and self._allows(number):
                 task = self._choose(number, deal, long_ago)
             if task is not None:
                 self._open[task] = now
                 fetch = bool(self._clocks and self._clocks.begin(number, len(tasks[task])))
-                self._send(number, Order(self._round, task, tasks[task], fetch))
+                order = Order(self._generation, task, tasks[task], fetch, next(self._tickets))
+                self._send(number, order)
             elif member.unpushed:
                 self._send(number, None)
 
+    def _live(self) -> list[int]:
+        """The replicas that have neither failed nor are late."""
+        long_ago = time.monotonic() - self._late_after
+        return [
+            number
+            for number, member in enumerate(self._members)
+            if not member.failed and (member.since is None or member.since > long_ago)
+        ]
+
+    def _allows(self, number: int) -> bool:
+        return not self._clocks or self._clocks.allow(number)
+
+    def _pause(self) -> float:
+        return min(actors.POLL_SECONDS, max(self._late_after / 4, 0.001))
+
+    def _count(self, arrived: Mapping[int, Sequence[Receipt]]) -> list[Receipt]:
+        """Given new receipts by replica, those whose pushes the shards have now applied."""
+        return [receipt for own in arrived.values() for receipt in own]
+
     def _choose(self, number: int, deal: Deal, long_ago: float) -> int | None:
         """A failed replica's task, or else a new one, or else a copy of one that is late."""
-        own = {o.task for o in self._members[number].unpushed if o.round == self._round}
+        own = {o.task for o in self._members[number].unpushed if o.generation == self._generation}
         oldest = min(self._open.keys() - own, key=self._open.__getitem__, default=None)
         since = float("inf") if oldest is None else self._open[oldest]
         if since == -float("inf"):
@@ -162,44 +186,47 @@ class Scheduler:
         self._call(number, "work", order)
 
     def _call(self, number: int, method: str, *arguments: Any) -> None:
-        self._members[number].round = self._round
-        call = self._members[number].actor.call(method, *arguments)
+        member = self._members[number]
+        member.generation = self._generation
+        member.call = call = member.actor.call(method, *arguments)
         call.add_done_callback(lambda call: self._returned.put((number, call)))
 
     def _collect(self, number: int, call: Future[Any]) -> list[Receipt]:
         """The receipts that are the first of their tasks."""
         member = self._members[number]
+        if call is not member.call:  # of an actor that has been given up since
+            return []
         began, member.since = member.since, None
         if error := call.exception():
             self._lose(number, error)
             return []
         receipts: list[Receipt] = call.result()
         member.deaths = 0 if receipts else member.deaths
-        pushed = {(receipt.round, receipt.task) for receipt in receipts}
+        pushed = {(receipt.generation, receipt.task) for receipt in receipts}
         member.unpushed = [
             order
             for order in member.unpushed
-            if order.round == self._round and (order.round, order.task) not in pushed
+            if order.generation == self._generation and (order.generation, order.task) not in pushed
         ]
         if self._clocks:
             self._clocks.settle(number, sum(len(order.batches) for order in member.unpushed))
-        if began and member.order and member.order.round == self._round:
+        if began and member.order and member.order.generation == self._generation:
             self._durations.append(time.monotonic() - began)
             self._late_after = self._patience(statistics.median(self._durations))
-        current = (receipt for receipt in receipts if receipt.round == self._round)
+        current = (receipt for receipt in receipts if receipt.generation == self._generation)
         return [receipt for receipt in current if self._open.pop(receipt.task, None) is not None]
 
     def _lose(self, number: int, error: BaseException) -> None:
         member = self._members[number]
-        unpushed, member.unpushed = member.unpushed, []
-        if isinstance(error, ShardLostError) and member.round < self._round:
+        unpushed, member.unpushed, member.call = member.unpushed, [], None
+        if isinstance(error, ShardLostError) and member.generation < self._generation:
             return  # the shard was replaced since, or else the next call fails too
         # A mistake in the data or the loss is no replica's fault, nor is a shard's, or Ctrl-C.
         if isinstance(error, UsageError | ShardError) or not isinstance(error, Exception):
             raise error
         self.failures, member.deaths = self.failures + 1, member.deaths + 1
         for order in unpushed:
-            if order.round == self._round and order.task in self._open:
+            if order.generation == self._generation and order.task in self._open:
                 self._open[order.task] = -float("inf")
         warn = logging.getLogger("partition").warning
         if isinstance(error, LostError):
@@ -220,10 +247,12 @@ class Scheduler:
             str(error).partition("\n")[0],
         )
 
-    def _check_stall(self, waited: float) -> None:
+    def _check_stall(self, waited: float) -> float:
+        """Gives the seconds that count toward the deadline."""
         if waited >= actors.STALL_SECONDS:
             stuck = ", ".join(m.actor.name for m in self._members if m.since is not None)
             raise TrainingError(
                 f"{stuck} finished no step in {actors.STALL_SECONDS:g} s; check that reading the "
                 "data and the loss function return"
             ) from next(iter(self._errors), None)
+        return waited

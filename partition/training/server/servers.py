@@ -1,7 +1,6 @@
 """Starts a job's shards and replicas, and moves a network's weights to and from the shards."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,16 @@ from flax import nnx
 from partition.training.job import Job
 from partition.training.optimizer.dependence import trace, traces_alike
 from partition.training.server.division import Division
-from partition.training.server.replicas import Replica, ReplicaOptions
 from partition.training.server.shards import Holding, Shard
 from partition.workers.actors import Actor, Backend, LostError, answers, ask_all
 
 
 class Server:
     """There is one shard for each part, so a device talks only to its own. An optimiser that needs
-    more than a part of the weights gets a single shard, with all of them."""
+    more than a part of the weights gets a single shard, with all of them.
+
+    `make_replica` is given whether there is a single shard, the shards, the crowd and a mesh.
+    """
 
     def __init__(
         self,
@@ -26,17 +27,15 @@ class Server:
         backend: Backend,
         make_shard: Callable[..., Shard],
         replicas: int,
-        options: ReplicaOptions,
+        make_replica: Callable[..., object],
     ) -> None:
         self._job, self._backend, self._make_shard = job, backend, make_shard
         self.network = job.network_at(backend.home)
         self.division = Division(self.network.program)
         if job.plan.devices > 1 and not self._works_in_parts():
             self.division = Division(self.network.program, single=True)
-        options = options._replace(single=self.division.single)
         self.shards = self._new_shards(self.division.shards)
-        shared = backend.share(replace(job, weights={}))
-        self._make_replica = partial(Replica, shared, options, self.shards, backend.crowd)
+        self._make_replica = partial(make_replica, self.division.single, self.shards, backend.crowd)
         self.replicas = [backend.replica(number, self._make_replica) for number in range(replicas)]
 
     def renew(self, number: int) -> Actor:
@@ -44,12 +43,12 @@ class Server:
         self.replicas[number] = self._backend.replica(number, self._make_replica)
         return self.replicas[number]
 
-    def mend(self, round: int) -> None:
-        """Replaces the shards that are lost, and opens a `round` in which no push is under way.
+    def mend(self, generation: int) -> None:
+        """Replaces the shards that are lost, and opens a `generation` that has no push under way.
 
         All shards must then be given weights and a state.
         """
-        calls, lost = [shard.call("open", round) for shard in self.shards], []
+        calls, lost = [shard.call("open", generation) for shard in self.shards], []
         for part, call in enumerate(calls):
             try:
                 answers([call])
@@ -57,9 +56,13 @@ class Server:
                 lost.append(part)
         for part, shard in zip(lost, self._new_shards(lost), strict=True):
             self.shards[part] = shard
+        self.reconnect()
+        self.ask("open", generation)
+
+    def reconnect(self) -> None:
+        """Replicas then keep nothing that they have fetched."""
         for replica in self.replicas:
             replica.call("connect", self.shards)
-        self.ask("open", round)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
         return ask_all(self.shards, method, *arguments)

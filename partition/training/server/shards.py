@@ -1,6 +1,7 @@
 """A shard keeps one part's weights in host memory. It knows no other shard, nor its callers."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -29,9 +30,9 @@ class Holding(NamedTuple):
 
 
 class Push(NamedTuple):
-    """What one task, of one round, gives one shard."""
+    """What one task, of one generation, gives one shard."""
 
-    round: int
+    generation: int
     task: int
     gradient: Weights | None  # None if all of its batches were rejected
     version: int  # of the oldest weights that it was computed on
@@ -63,13 +64,13 @@ def with_room(rows: np.ndarray, room: int) -> np.ndarray:
 
 
 class Shard:
-    """Takes the first push of each task of the open round, so any task may be done again.
+    """Takes the first push of each task of the open generation, so any task may be done again.
 
     The kernels of the `pulled` layers go to replicas only by rows.
     """
 
     def __init__(self, start: Holding, pulled: Collection[str] = ()) -> None:
-        self._holding, self._round, self._pulled = start, -1, pulled
+        self._holding, self._generation, self._pulled = start, -1, pulled
         self._staleness: dict[int, int] = {}  # of the tasks that are in
 
     def fetch(self, with_frozen: bool = False) -> Holding:
@@ -88,14 +89,14 @@ class Shard:
     def replace(self, holding: Holding) -> None:
         self._holding = holding._replace(version=self._holding.version)
 
-    def open(self, round: int) -> None:
-        self._round, self._staleness = round, {}
+    def open(self, generation: int) -> None:
+        self._generation, self._staleness = generation, {}
 
     def push(self, push: Push) -> int:
         """Gives the staleness: how many updates came between the push's weights and it."""
-        if push.round > self._round:
-            raise RuntimeError(f"round {push.round} was never opened on this shard")
-        if push.round < self._round:
+        if push.generation > self._generation:
+            raise RuntimeError(f"generation {push.generation} was never opened on this shard")
+        if push.generation < self._generation:
             return 0
         if push.task not in self._staleness:
             staleness = self._holding.version - push.version
@@ -195,8 +196,39 @@ class OptimizingShard(Shard):
         return np.maximum(average, 0) if name == "var" else average
 
 
+class AveragingShard(OptimizingShard):
+    """Holds pushes, each under its ticket, until a round closes. It applies their mean."""
+
+    def __init__(
+        self, optimizer: optax.GradientTransformation, bounds: Bounds, *others: Any, **named: Any
+    ) -> None:
+        super().__init__(optimizer, bounds, defaultdict(float), *others, **named)
+        self._held: dict[int, Push] = {}
+
+    def open(self, generation: int) -> None:
+        super().open(generation)
+        self._held = {}
+
+    def close(self, shares: Mapping[int, float], loss: float) -> list[int]:
+        """`shares` are by ticket, and add up to 1. Gives the staleness of each of those pushes."""
+        pushes = [self._held.pop(ticket) for ticket in shares]
+        before, version = self._holding.running, self._holding.version
+
+        def mean(*arrays: np.ndarray) -> np.ndarray:
+            with np.errstate(over="ignore", invalid="ignore"):
+                terms = map(operator.mul, arrays, map(np.float32, shares.values()))
+                return reduce(operator.iadd, terms)
+
+        gradient, running = jax.tree.map(mean, *((x.gradient, x.after) for x in pushes))
+        super()._take(Push(0, 0, gradient, 0, before, running, 0, loss=loss))
+        return [version - push.version for push in pushes]
+
+    def _take(self, push: Push) -> None:
+        self._held[push.task] = push
+
+
 class VectorShard(Shard):
-    """Keeps its slice of named vectors. Replicas fetch "weights"; a round sums to "gradient"."""
+    """Keeps its slice of named vectors. Replicas fetch "weights"; pushes sum to "gradient"."""
 
     def __init__(
         self, start: Holding, real: Weights, device: jax.Device, pulled: Collection[str] = ()
@@ -204,8 +236,8 @@ class VectorShard(Shard):
         super().__init__(start, pulled)
         self._vectors: dict[str, Weights] = {}
 
-    def open(self, round: int) -> None:
-        super().open(round)
+    def open(self, generation: int) -> None:
+        super().open(generation)
         self._vectors["gradient"] = jax.tree.map(np.zeros_like, self._holding.weights)
 
     def dot(self, a: str, b: str) -> float:

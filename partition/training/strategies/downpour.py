@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,12 +14,18 @@ from partition.errors import UsageError, whole_number
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
-from partition.training.server import Clocks, OptimizingShard, Receipt, ReplicaOptions, Server
-from partition.training.server.scheduler import Scheduler, in_order
+from partition.training.server import (
+    Clocks,
+    OptimizingShard,
+    Receipt,
+    Replica,
+    ReplicaOptions,
+    Server,
+)
+from partition.training.server.scheduler import Scheduler, in_order, patience
 from partition.workers.actors import Backend, Remote
 
-# Another replica takes over a batch after this long, if that is also far longer than is usual.
-LATE_SECONDS, _LATE_FACTOR = 20.0, 30
+_LATE_FACTOR = 30  # another replica takes over a task after this many usual ones
 
 
 @dataclass(frozen=True)
@@ -79,13 +85,15 @@ class _Asynchronous:
         rate = options.local_learning_rate
         own = ReplicaOptions(False, options.n_fetch, rate, options.overlap, exchanges=remote)
         make_shard = partial(OptimizingShard, job.optimizer, bounds, momenta, remote)
-        self._server = server = Server(job, backend, make_shard, options.replicas, own)
+        make_replica = partial(Replica, backend.share(replace(job, weights={})), own)
+        self._server = server = Server(job, backend, make_shard, options.replicas, make_replica)
         self.network = server.network
         bound, self._size, clocks = options.max_staleness, options.n_push, None
         if bound is not None:
             self._size = min(self._size, bound + 1)  # or a replica would wait for its own push
             clocks = Clocks(options.replicas, bound, self._size)
-        self._scheduler = Scheduler(server.replicas, server.shards, _patience, clocks, server.renew)
+        late = partial(patience, _LATE_FACTOR)
+        self._scheduler = Scheduler(server.replicas, server.shards, late, clocks, server.renew)
 
     @property
     def failed_replicas(self) -> int:
@@ -106,7 +114,7 @@ class _Asynchronous:
         self._server.publish()
 
     def mend(self) -> None:
-        self._server.mend(self._scheduler.next_round())
+        self._server.mend(self._scheduler.next_generation())
 
     def adopt(self, changed: bool) -> None:
         if changed:
@@ -120,7 +128,3 @@ class _Asynchronous:
         weights, like = self._job.leaves(self.network).trained, self._server.ask("state")
         trees = import_state(self.network, weights, like, state, self._server.division)
         self._server.give("restore", trees)
-
-
-def _patience(usual: float) -> float:
-    return max(LATE_SECONDS, _LATE_FACTOR * usual)

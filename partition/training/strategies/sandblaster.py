@@ -4,7 +4,8 @@ shards, and replicas share out the gradient of all the examples."""
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from partition.errors import UsageError, whole_number
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.states import export_state, import_state
-from partition.training.server import Receipt, ReplicaOptions, Server, VectorShard
+from partition.training.server import Receipt, Replica, ReplicaOptions, Server, VectorShard
 from partition.training.server.scheduler import Scheduler, by_home
 from partition.training.strategies.lbfgs import WORKING_VECTORS, Lbfgs
 from partition.workers.actors import Backend, Remote
@@ -83,7 +84,8 @@ class ShardedVectors:
     """The vectors that L-BFGS works on."""
 
     def __init__(self, job: Job, backend: Backend, replicas: int) -> None:
-        self.server = server = Server(job, backend, VectorShard, replicas, ReplicaOptions())
+        make_replica = partial(Replica, backend.share(replace(job, weights={})), ReplicaOptions())
+        self.server = server = Server(job, backend, VectorShard, replicas, make_replica)
         self.scheduler = Scheduler(server.replicas, server.shards, _patience, renew=server.renew)
         portions = job.batches(job.plan.batch_size).ahead(Position())
         size = min(max(len(portions) // (_PUSHES * replicas), 1), _MOST_PORTIONS)
@@ -135,7 +137,7 @@ class _Coordinator:
         self._server.publish()
 
     def mend(self) -> None:
-        self._server.mend(self._vectors.scheduler.next_round())
+        self._server.mend(self._vectors.scheduler.next_generation())
         self._lbfgs, self._fetched = Lbfgs(self._vectors, self._history), {}
 
     def adopt(self, changed: bool) -> None:

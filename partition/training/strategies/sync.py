@@ -6,22 +6,18 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from partition.data import Position
 from partition.errors import check_name, whole_number
 from partition.runtime.communication.all_reduce import ALL_REDUCES
 from partition.runtime.mesh.devices import PART, REPLICA, device_grid
-from partition.runtime.mesh.processes import everywhere
 from partition.storage import LazyArrays
-from partition.training.examples.feeding import Feeder
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
-from partition.training.optimizer.states import export_state, import_state
-from partition.training.stepping.step import TrainingStep
+from partition.training.optimizer.states import owned_by
+from partition.training.stepping.descent import Descent
 from partition.workers.actors import Backend, Remote, answers
 
 _CALL_SECONDS = 0.25  # for which a remote group is given steps at once
@@ -53,50 +49,20 @@ class Sync:
         return _LocalSync(job, self)
 
 
-class _LocalSync:
+class _LocalSync(Descent):
     ended, failed_replicas = None, 0
 
     def __init__(self, job: Job, options: Sync) -> None:
         mesh = Mesh(device_grid(options.replicas, job.plan.devices), (REPLICA, PART))
-        self._job, self.network = job, job.network(mesh)
-        self._feeder = Feeder(self.network.program)
-        self._batches = job.batches(job.plan.batch_size * options.replicas)
-        self._step = TrainingStep(job, self.network, options.all_reduce)
-        self._state = self._step.start(job.leaves(self.network).trained)
+        super().__init__(job, job.network(mesh), options.replicas, options.all_reduce)
 
     def advance(self, first: Position, most: int | None, on_step: OnStep, halted: Halted) -> None:
-        weights, running, frozen = self._job.leaves(self.network)
-        self._step.fixed = fixed = frozen, *self._step.fixed[1:]
-        positions = self._batches.ahead(first, most)
-        batches = map(partial(self._feeder.load, self._batches), positions)
-        with everywhere():
-            batch = next(batches, None)
-        self._feeder.check_alike()
-        while batch is not None and not halted():
-            loss, weights, self._state, running = self._step.run(
-                weights, self._state, running, fixed, batch
-            )
-            with everywhere():
-                try:
-                    real, batch = batch.real, next(batches, None)  # while the devices compute
-                finally:
-                    # Waiting here matters: CPU devices deadlock when many collectives are queued.
-                    jax.block_until_ready((loss, weights))
-            on_step(Outcome(float(loss), real))
-        nnx.update(self.network, {"layers": weights}, {"layers": running})
+        self.take(self.batches.ahead(first, most), on_step, halted)
 
     def adopt(self, changed: bool) -> None:
         for layer, own in self._job.leaves(self.network).trained.items():
             for name in [*own]:  # a step uses up the arrays that it is given
                 self.network.layers[layer][name].set_value(jnp.copy(own.pop(name)))
-
-    def state(self) -> LazyArrays:
-        return export_state(self.network, self._job.leaves(self.network).trained, [self._state])
-
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        weights = self._job.leaves(self.network).trained
-        (restored,) = import_state(self.network, weights, [self._state], state)
-        self._state = jax.device_put(restored, jax.tree.map(lambda x: x.sharding, self._state))
 
     def mend(self) -> None:
         """It has no process but the caller's own."""
@@ -155,7 +121,7 @@ class _RemoteSync:
         return {name: self._ask("state_array", name).copy for name in self._ask("state_names")}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        self._ask("restore", dict(state))
+        self._ask("restore", dict(owned_by("", state)))
 
     def mend(self) -> None:
         self._group, self.failed_replicas = self._new_group(), self.failed_replicas + 1

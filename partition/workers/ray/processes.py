@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rich.text import Text
 
 from partition.errors import ClusterError
-from partition.workers.actors import LostError, ShardError, then
+from partition.workers.actors import BESIDE, LostError, ShardError, then
 from partition.workers.ray.hosts import HOST_OPTIONS, ReplicaHost, Seat, ShardHost
 from partition.workers.ray.placement import Demand
 from partition.workers.ray.serialization import pack
@@ -174,7 +174,7 @@ def _start(demand: Demand) -> tuple[Any, list[Any]]:
 
 
 def _send(host: Any, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
-    run = host.run_beside if method == "abandon" else host.run
+    run = host.run_beside if method in BESIDE else host.run
     return run.remote(method, *arguments).future()
 
 
