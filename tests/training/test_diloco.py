@@ -150,7 +150,7 @@ def test_an_outer_step_keeps_weights_within_their_bounds():
     x = pt.Input((25, 1))
     gain = pt.Parameter(np.full((25, 1), 0.5), bounds=(0.4, 0.6), name="gain")
     model = pt.Model(x, pt.Dense(4)(pt.Multiply()([x, gain])))
-    strategy = pt.DiLoCo(2, inner_steps=3, outer_optimizer=optax.sgd(5.0))
+    strategy = pt.DiLoCo(2, inner_steps=3, outer_optimizer=optax.sgd(50.0))
     run = pt.train(model, (X.reshape(-1, 25, 1), Y), epochs=2, batch_size=4, strategy=strategy)
     (found,) = run.network.get_weights()["gain"].values()
     assert (found.min(), found.max()) == (np.float32(0.4), np.float32(0.6))

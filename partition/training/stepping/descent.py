@@ -28,6 +28,7 @@ class Descent:
         self.batches = job.batches(job.plan.batch_size * replicas)
         self._step = TrainingStep(job, network, all_reduce)
         self._state: Any = self._step.start(job.leaves(network).trained)
+        self._checked = False
 
     def compile(self) -> None:
         weights, running, frozen = self._job.leaves(self.network)
@@ -41,7 +42,9 @@ class Descent:
         batches = map(partial(self._feeder.load, self.batches), positions)
         with everywhere():
             batch = next(batches, None)
-        self._feeder.check_alike()
+        if not self._checked:
+            self._feeder.check_alike()
+            self._checked = True
         while batch is not None and not halted():
             loss, weights, self._state, running = self._step.run(
                 weights, self._state, running, fixed, batch

@@ -20,7 +20,7 @@ from partition.training.optimizer.states import owned_by
 from partition.training.stepping.descent import Descent
 from partition.workers.actors import Backend, Remote, answers
 
-_CALL_SECONDS = 0.25  # for which a remote group is given steps at once
+_CALL_SECONDS = 3.0  # for which a remote group is given steps at once, to spare round trips
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ class RayBackend:
         self._watcher = threading.Thread(target=self._watch, name="the watcher", daemon=True)
         with ExitStack() as stack:
             stack.enter_context(connected(address))
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+            own, nodes = ray.get_runtime_context().get_node_id(), [*alive.values()]
+            self._nodes = sorted(alive, key=lambda node: node != own)
             shape = (1, replicas * plan.devices) if together else (replicas, plan.devices)
             self._demand = divide(nodes, *shape, plan.hardware)
             self.crowd = math.ceil(replicas * self._demand.processes / len(nodes))
@@ -61,7 +63,11 @@ class RayBackend:
         return Shared(value)
 
     def shard(self, part: int, make: Callable[[jax.Device], object]) -> Processes:
-        return self._start(f"shard {part}", Demand(), partial(_on_device, make))
+        """Shards go round the nodes from the driver's, without which no run goes on anyway. A
+        replacement goes there too, since Ray takes a minute to notice a node that is cut off."""
+        name = f"shard {part}"
+        node = self._nodes[0 if name in self._actors else part % len(self._nodes)]
+        return self._start(name, Demand(node=node), partial(_on_device, make))
 
     def replica(self, number: int, make: Callable[[Mesh], object]) -> Processes:
         return self._start(f"replica {number}", self._demand, partial(_on_mesh, make, self._parts))

@@ -15,11 +15,19 @@ from partition.workers.ray.serialization import unpack
 
 _JOIN_SECONDS = 600
 _HEARTBEAT_SECONDS = 60  # longer than the driver's own deadline, which can name the process
+# Up to this size, arguments and results go with their call. Ray's store takes more round trips.
+_INLINE_BYTES = 1 << 24
 
 HOST_OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
     "concurrency_groups": {"beside": 1},
     "enable_task_events": False,
+    "runtime_env": {
+        "env_vars": dict.fromkeys(
+            ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"),
+            str(_INLINE_BYTES),
+        )
+    },
 }
 
 

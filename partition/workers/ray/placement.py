@@ -16,6 +16,7 @@ class Demand(NamedTuple):
     devices: int = 1  # in each process,
     kind: str = "CPU"
     amount: float = 0  # which reserves this much of that kind
+    node: str | None = None  # where one that reserves nothing should be
 
 
 def divide(

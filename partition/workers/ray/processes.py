@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from rich.text import Text
 
 from partition.errors import ClusterError
@@ -123,7 +123,7 @@ class Processes:
 
     def _wait_for_room(self, seconds: float) -> None:
         before, self._unplaced = self._unplaced, self._unplaced + seconds
-        processes, _, kind, amount = self._demand
+        processes, _, kind, amount, _ = self._demand
         wants = f"{self.name} ({processes} × {amount:g} {kind})"
         if before < 2 * SILENT_SECONDS <= self._unplaced:
             logging.getLogger("partition").warning("Waiting for room for %s.", wants)
@@ -165,7 +165,8 @@ def _start(demand: Demand) -> tuple[Any, list[Any]]:
     """The reservation, if there is one, and the processes."""
     remote: Any = ray.remote(**HOST_OPTIONS)(ReplicaHost if demand.amount else ShardHost)
     if not demand.amount:
-        return None, [remote.options(scheduling_strategy="SPREAD").remote()]
+        near = demand.node and NodeAffinitySchedulingStrategy(demand.node, soft=False)
+        return None, [remote.options(scheduling_strategy=near).remote()]
     place = ray.util.placement_group([{demand.kind: demand.amount}] * demand.processes)
     share: dict[str, Any] = {"resources": {"TPU": demand.amount}}
     share = share if demand.kind == "TPU" else {f"num_{demand.kind.lower()}s": demand.amount}
