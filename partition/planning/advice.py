@@ -1,4 +1,4 @@
-"""How many devices are worth having, and how to divide them into parts and replicas."""
+"""How many devices are worth having, how to divide them, and under which strategy."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ from partition.planning.plans import Plan
 # Speeds this close count as the same, and then fewer replicas or devices are better.
 _AS_FAST = 0.95
 _MOST_DIVISORS = 20
+_WORTH_DILOCO = 1.5  # times Sync's speed, since it may need more examples for the same result
 
 _known: WeakKeyDictionary[Plan, dict[str, Any]] = WeakKeyDictionary()
 
@@ -42,12 +43,14 @@ def _advise(plan: Plan) -> dict[str, Any]:
     alone_ways = [each[-1] for each in ways.values()]
     enough = fastest(alone_ways)
     worth = fastest([way for each in ways.values() for way in each])
+    useful = worth and worth["parts"] * worth["replicas"]
     return {
         "options": ways[plan.devices],
         "recommended": fastest(ways[plan.devices][::-1]),
         "same_batch": {"options": shared, "recommended": fastest(shared[::-1])},
         "useful_parts": enough and enough["parts"],
-        "useful_devices": worth and worth["parts"] * worth["replicas"],
+        "useful_devices": useful,
+        "strategies": _strategies(ways[plan.devices], useful and fastest(ways[useful][::-1])),
         "curve": [
             {
                 "devices": count,
@@ -69,18 +72,44 @@ def _with_batch(plan: Plan, batch: int) -> Plan:
 
 
 def _way(plan: Plan, replicas: int, alone: float) -> dict[str, Any]:
-    seconds = plan.costs.step_seconds(replicas)
-    speed = replicas * plan.batch_size / seconds
+    together = plan.costs.replicas(replicas)
+    speeds = together.speeds(inner_steps := together.inner_steps())
+    speed = speeds["sync"]
     return {
         "parts": plan.devices,
         "replicas": replicas,
         "batch_size": plan.batch_size,
         "memory_bytes": sum(plan.costs.memory),
         "fits": plan.costs.fits(replicas),
-        "step_seconds": seconds,
+        "step_seconds": together.computing + together.summing,
         "examples_per_second": speed,
         "speedup": speed / alone,
+        "strategies": speeds,
+        "inner_steps": inner_steps,
     }
+
+
+def _strategies(ways: list[dict[str, Any]], in_step: dict[str, Any] | None) -> dict[str, Any]:
+    """Each with its best of the `ways`. `in_step` is Sync's best on any number of devices."""
+
+    def under(strategy: str, way: dict[str, Any]) -> dict[str, Any]:
+        speed = way["strategies"][strategy]
+        return (
+            {"strategy": strategy}
+            | {key: way[key] for key in ("parts", "replicas", "fits")}
+            | {
+                "inner_steps": way["inner_steps"] if strategy == "diloco" else None,
+                "examples_per_second": speed,
+                "speedup": way["speedup"] * speed / way["examples_per_second"],
+            }
+        )
+
+    several = [way for way in ways[::-1] if way["replicas"] > 1]
+    found = {name: fastest([under(name, x) for x in several]) for name in ways[0]["strategies"]}
+    best, other = in_step and under("sync", in_step), found["diloco"]
+    if best and other and other["speedup"] >= _WORTH_DILOCO * best["speedup"]:
+        best = other
+    return {"options": [*filter(None, found.values())], "recommended": best}
 
 
 def fastest(ways: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -73,6 +73,9 @@ def _advice(plan: Plan) -> list[RenderableType]:
         Text("\nPredicted speed-up over one device:\n"),
         table(text.curve_rows(plan)),
         Text(f"\n{text.CHOICE}"),
+        Text(f"\nStrategies, {text.network(plan)}:\n"),
+        table(text.strategy_rows(plan), left=1),
+        Text(f"\n{text.STRATEGY_CHOICE}"),
     ]
 
 

@@ -15,6 +15,10 @@ Cells = list[list[str]]
 Way = dict[str, Any]  # to divide devices into parts and replicas
 
 CHOICE = "Of the ways within 5% of the fastest, the one with the fewest replicas is chosen."
+STRATEGY_CHOICE = (
+    "DiLoCo is chosen where it is 1.5 times as fast as Sync. Downpour is for devices of unequal "
+    "speed, and Sandblaster, which updates once in a pass over the data, for smooth losses."
+)
 CAUSES = {
     "arithmetic": "arithmetic",
     "memory": "memory",
@@ -22,6 +26,7 @@ CAUSES = {
     "latency": "latency",
     "overhead": "fixed costs",
 }
+_STRATEGIES = {name.lower(): name for name in ("Sync", "Downpour", "DiLoCo", "Sandblaster")}
 _WAITS = {
     "arithmetic": "arithmetic",
     "memory": "memory bandwidth",
@@ -63,7 +68,9 @@ def verdict(plan: Plan, advice: bool) -> dict[str, str]:
         "Fits" if plan.costs.fits() else "Does not fit": memory(plan),
         "Speed": bottleneck(plan),
     }
-    return lines | ({"Advice": recommendation(plan) + _same_batch(plan)} if advice else {})
+    return lines | (
+        {"Advice": _strategy(plan) + recommendation(plan) + _same_batch(plan)} if advice else {}
+    )
 
 
 def outline(plan: Plan) -> str:
@@ -179,6 +186,46 @@ def curve_rows(plan: Plan) -> Cells:
         ways = map(speedup, (point["parts_only"], point["replicas_only"], best))
         rows.append([f"{point['devices']:,}", *ways, _division(best) if best else "none fits"])
     return rows
+
+
+def strategy_rows(plan: Plan) -> Cells:
+    found = advise(plan)["strategies"]
+    rows = [["strategy", "replicas × parts", "inner steps", "examples/s", "speed-up", ""]]
+    best = found["recommended"]
+    for way in (
+        [best, *found["options"]] if best and best not in found["options"] else found["options"]
+    ):
+        rows.append(
+            [
+                _STRATEGIES[way["strategy"]],
+                f"{way['replicas']:,} × {way['parts']:,}",
+                f"{way['inner_steps'] or '-'}",
+                _speed(way["examples_per_second"]),
+                f"{way['speedup']:,.1f}",
+                "recommended" * (way == best),
+            ]
+        )
+    return rows
+
+
+def network(plan: Plan) -> str:
+    hardware = plan.hardware
+    if plan.devices <= hardware.devices_per_host:
+        return "on one host"
+    delay = duration(hardware.network_latency)
+    return f"over a network of {decimal(round(hardware.network_bandwidth))}/s and {delay} each way"
+
+
+def _strategy(plan: Plan) -> str:
+    """Nothing, if that is Sync."""
+    best, in_step = advise(plan)["strategies"]["recommended"], _advised(plan)
+    if not (best and in_step and best["inner_steps"]):
+        return ""
+    return (
+        f"Use DiLoCo with {best['inner_steps']} inner steps and {_division(best)} "
+        f"({_speed(best['examples_per_second'])} examples/s), which is "
+        f"{best['speedup'] / in_step['speedup']:,.1f} times as fast as Sync. If you need Sync: "
+    )
 
 
 def recommendation(plan: Plan) -> str:

@@ -62,3 +62,21 @@ def test_a_driver_that_holds_the_gpus_is_told_so(monkeypatch, caplog):
         monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", setting)
         backend._warn_if_held_by_driver()
         assert ("most of its GPUs' memory" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(("answers", "fate"), [(True, "a bug"), (False, "no sign of life")])
+def test_a_process_is_blamed_for_its_error_only_if_the_others_live(answers, fate, monkeypatch):
+    group, answered = [mock.Mock(), mock.Mock()], Future()
+    answered.set_result(None)
+    for host, ping in zip(group, [answered, answered if answers else Future()], strict=True):
+        host.load.remote().future.return_value = answered
+        host.ping.remote().future.return_value = ping
+    monkeypatch.setattr(processes, "_start", lambda _: (None, group))
+    monkeypatch.setattr(processes, "pack", lambda _: None)
+    monkeypatch.setattr(processes, "_result", mock.Mock(side_effect=ValueError("a bug")))
+    group[0].run.remote().future.return_value = answered
+    actor = processes.Processes("replica 0", Demand(2), {}, object, "json")
+    call = actor.call("work")
+    for _ in range(60):
+        actor.watch(0.5)
+    assert fate in str(call.exception(0))

@@ -1,5 +1,6 @@
 """What a plan costs in one training step. Bytes are counted; memory and time are predicted."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -7,11 +8,13 @@ from partition.hardware.machine import REUSED_BYTES
 from partition.hardware.measured import as_measured
 from partition.hardware.presets import Hardware, share_of_a_host, usable_share
 from partition.ir.dataflow import Dataflow, LayerNode
+from partition.ir.layouts import FLOAT_BYTES
 from partition.ir.moves import Transfer
 from partition.ir.placement import Split
 from partition.ir.steps import Step
 from partition.planning.cost.memory import input_bytes, memory, untouched_bytes, weight_bytes
 from partition.planning.cost.seconds import Clock, Seconds, collective_seconds, transfer_seconds
+from partition.planning.cost.strategies import Replicas
 
 
 class Costs:
@@ -85,11 +88,26 @@ class Costs:
 
     def step_seconds(self, replicas: int = 1) -> float:
         """Of replicas in step, which sum each part's gradients."""
-        places, batch = [op.place for op in self._step.computes.values()], self._batch * replicas
-        trained = sum(weight_bytes(x, True) - untouched_bytes(x, batch) for x in places)
-        on_a_host = max(self._timed.devices_per_host // self._devices, 1)
-        summing = collective_seconds(2 * trained, 2, replicas, on_a_host, self._timed)
-        return sum(map(sum, self.seconds(replicas).values())) + sum(summing)
+        together = self.replicas(replicas)
+        return together.computing + together.summing
+
+    def replicas(self, count: int) -> Replicas:
+        places, timed = [op.place for op in self._step.computes.values()], self._timed
+
+        def trained(batch: int) -> int:
+            return sum(weight_bytes(x, True) - untouched_bytes(x, batch) for x in places)
+
+        on_a_host = max(timed.devices_per_host // self._devices, 1)
+        size, remote = 2 * trained(self._batch * count), count > on_a_host
+        summing = sum(collective_seconds(size, 2, count, on_a_host, timed))
+        if remote and timed.name == "cpu":
+            # Gloo sends each array round a ring by itself, as it does the loss and a check.
+            arrays = 2 + sum(len(layer.weights) for layer in self._flow.layers)
+            summing += arrays * 2 * (math.ceil(count / on_a_host) - 1) * timed.network_latency
+        whole = FLOAT_BYTES * sum(x.num_parameters for x in self._flow.layers) / self._devices
+        computing, touched = sum(map(sum, self.seconds(count).values())), trained(self._batch)
+        sizes = whole, min(touched, whole)
+        return Replicas(count, self._batch, computing, summing, *sizes, timed, remote)
 
     def summary(self) -> dict[str, Any]:
         seconds = self.seconds()

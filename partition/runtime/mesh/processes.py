@@ -12,10 +12,13 @@ from jax.experimental import multihost_utils
 
 from partition.errors import TrainingError, UsageError
 from partition.runtime.mesh import wire
+from partition.runtime.mesh.addresses import listen_at
 
 T = TypeVar("T")
 
 _SMALLEST, _LARGEST = 1 << 12, 1 << 24  # bytes of a message; each size is compiled once
+
+listen_at(None)
 
 
 def several() -> bool:

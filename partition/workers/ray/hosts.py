@@ -3,7 +3,6 @@
 import os
 import socket
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -117,8 +116,8 @@ def _check_seat(seat: Seat, node: str) -> None:
 def start_jax(seat: Seat, coordinator: str | None, node: str) -> None:
     """`node` is the address at which the group's other processes reach this one."""
     import jax
-    from jaxlib import xla_client
 
+    from partition.runtime.mesh.addresses import listen_at
     from partition.runtime.mesh.processes import highest
 
     for name, value in seat.options.items():
@@ -128,9 +127,7 @@ def start_jax(seat: Seat, coordinator: str | None, node: str) -> None:
         jax.config.update("jax_platforms", "cpu")
     if seat.processes == 1:
         return
-    # Gloo would listen wherever the host's name resolves to, and JAX has no option for that.
-    native: Any = xla_client._xla
-    native.make_gloo_tcp_collectives = partial(native.make_gloo_tcp_collectives, hostname=node)
+    listen_at(node)
     jax.distributed.initialize(
         coordinator,
         seat.processes,

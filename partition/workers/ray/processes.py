@@ -5,6 +5,7 @@ An actor is replaced and never restarted, and no call is repeated, so none answe
 
 import copy
 import logging
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -14,7 +15,10 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 from rich.text import Text
 
 from partition.errors import ClusterError
@@ -27,6 +31,7 @@ SILENT_SECONDS = 15.0  # a process that answers no ping for this long has stalle
 START_SECONDS = 90.0  # for its first answer, which follows its imports
 PLACE_SECONDS = 300.0  # for the cluster to find room, perhaps on a node that it must start
 _BLAME_SECONDS = 2.0  # when one process of a group fails, another's death may yet explain it
+_BROKEN_LINK = re.compile(r"gloo/transport/tcp|ncclRemoteError|remote process exited")
 
 
 class Handle:
@@ -95,13 +100,14 @@ class Processes:
                 self._silences[rank] = 0
             elif (silence := self._silences[rank]) is not None:
                 self._silences[rank] = silence + seconds
-        if max(silence or 0 for silence in self._silences) >= SILENT_SECONDS:
+        if (silent := max(silence or 0 for silence in self._silences)) >= SILENT_SECONDS:
             self.fail(LostError(f"{self.name} gave no sign of life for {SILENT_SECONDS:g} s"))
         if None in self._silences:
             self._wait_for_start(seconds)
         if self._suspicion:
             self._suspected += seconds
-            if self._suspected >= _BLAME_SECONDS:
+            # Nobody reports the death of a whole host, so all must have answered since.
+            if self._suspected >= max(_BLAME_SECONDS, 2 * silent):
                 self.fail(self._suspicion)
 
     def end(self) -> None:
@@ -145,6 +151,8 @@ class Processes:
         except BaseException as error:
             if len(self._hosts) == 1:
                 self._settle(future, future.set_exception, error)
+            elif _BROKEN_LINK.search(str(error)):
+                self.fail(LostError(f"{self.name} has lost a connection between its processes"))
             else:  # the others may wait for this one forever
                 self._suspicion = self._suspicion or error
 
