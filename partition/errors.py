@@ -36,6 +36,18 @@ def prefixed(place: object) -> Iterator[None]:
         raise UsageError(f"{place}: {error}") from None
 
 
+class LostError(TrainingError):
+    """An actor's process has died, or has stalled and been ended. It never answers again."""
+
+
+class ShardError(TrainingError):
+    """A shard has failed, which no replica can make up for."""
+
+
+class ShardLostError(ShardError, LostError):
+    """A replica, which is itself alive, has found that a shard is lost."""
+
+
 def whole_number(place: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """`value` as an int, if it is one and in range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -110,7 +110,9 @@ class Logged:
             os.close(descriptor)
             if fault := self.faults.get(number):
                 how, whom = fault.split()
-                victim = hosts(self.root, "Shard")[0].pid if whom == "shard" else os.getpid()
+                victim = os.getpid()
+                if whom != "replica":  # "shard" or "last_shard"
+                    victim = sorted(x.pid for x in hosts(self.root, "Shard"))[-(whom != "shard")]
                 os.kill(victim, getattr(signal, f"SIG{how.upper()}"))
         return {"x": self.data[0][indices], "y": self.data[1][indices]}
 

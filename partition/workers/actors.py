@@ -28,18 +28,6 @@ _OPTIONS = (
 T = TypeVar("T")
 
 
-class LostError(TrainingError):
-    """An actor's process has died, or has stalled and been ended. It never answers again."""
-
-
-class ShardError(TrainingError):
-    """A shard has failed, which no replica can make up for."""
-
-
-class ShardLostError(ShardError, LostError):
-    """A replica, which is itself alive, has found that a shard is lost."""
-
-
 class Actor(Protocol):
     """An object that lives elsewhere. Arguments and results are plain data and NumPy arrays."""
 

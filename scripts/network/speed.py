@@ -14,6 +14,7 @@ import socket
 import statistics
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -139,35 +140,36 @@ def speed_of(history: History) -> float:
 
 
 def compare(options: argparse.Namespace) -> bool:
-    replicas, runs, steps, met = options.replicas, {}, dict[str, int](), True
-    for delay in (DELAY, 0):
-        with hosts_of(replicas + 1, delay, LOSS * bool(delay)) as hosts:
-            hardware = network_of(hosts)
-            hosts.start_ray()
-            for model in options.models:
-                costs = pt.plan(MODELS[model], 1, BATCH, hardware=hardware).costs.replicas(replicas)
-                # As advised for the slow network, or as many as Fashion-MNIST's epoch has.
-                inner = steps.setdefault(
-                    model, min(costs.inner_steps(), 60_000 // BATCH // replicas)
-                )
-                for name in options.strategies:
-                    predicted, size = costs.speeds(inner)[name.lower()], replicas * BATCH
-                    own = {"inner_steps": inner} if name == "DiLoCo" else {}
-                    # A round, enough portions for full pushes, or some seconds' worth of steps.
-                    each = {"DiLoCo": inner, "Sandblaster": 128}.get(
-                        name, 5 * predicted // size + 1
-                    )
-                    given = {"data": options.data, "model": model, "strategy": name, "tests": 2000}
-                    given |= {"options": own | {"replicas": replicas}, "address": hosts.head}
-                    given |= {"examples": int(each) * size, "seconds": options.seconds}
-                    runs[model, name, delay] = history = on(hosts, 0, "train", **given)
-                    ratio = predicted / speed_of(history)
-                    print(
-                        f"{model}, {1e3 * delay:g} ms, {name} {own or ''}: {speed_of(history):,.0f} "
-                        f"examples/s, predicted {predicted:,.0f} ({ratio - 1:+.0%}; target: 30%)",
-                        flush=True,
-                    )
-                    met &= abs(ratio - 1) <= 0.3
+    """Each pair of runs is made in turn, since the machine's own speed drifts."""
+    replicas, runs, met = options.replicas, {}, True
+    with hosts_of(replicas + 1, DELAY, LOSS) as far, hosts_of(replicas + 1) as near:
+        networks = {DELAY: far, 0.0: near}
+        hardware = {delay: network_of(hosts) for delay, hosts in networks.items()}
+        far.start_ray()
+        near.start_ray()
+        for model, name, delay in product(options.models, options.strategies, networks):
+            plans = {
+                key: pt.plan(MODELS[model], 1, BATCH, hardware=x) for key, x in hardware.items()
+            }
+            # As advised for the slow network, or as many as Fashion-MNIST's epoch has.
+            inner = plans[DELAY].costs.replicas(replicas).inner_steps()
+            inner, size = min(inner, 60_000 // BATCH // replicas), replicas * BATCH
+            predicted = plans[delay].costs.replicas(replicas).speeds(inner)[name.lower()]
+            own = {"inner_steps": inner} if name == "DiLoCo" else {}
+            # A round, enough portions for full pushes, or some seconds' worth of steps.
+            steps = {"DiLoCo": inner, "Sandblaster": 128}.get(name, 5 * predicted // size + 1)
+            given = {"data": options.data, "model": model, "strategy": name, "tests": 2000}
+            given |= {"options": own | {"replicas": replicas}, "address": networks[delay].head}
+            given |= {"examples": int(steps) * size, "seconds": options.seconds}
+            runs[model, name, delay] = history = on(networks[delay], 0, "train", **given)
+            ratio = predicted / speed_of(history)
+            print(
+                f"{model}, {1e3 * delay:g} ms, {name} {own or ''}: {speed_of(history):,.0f} "
+                f"examples/s, predicted {predicted:,.0f} ({ratio - 1:+.0%}; target: 30%); epochs:",
+                *(round(line["examples_per_second"]) for line in history[1:]),
+                flush=True,
+            )
+            met &= abs(ratio - 1) <= 0.3
     for model, name, delay in runs:
         if delay:
             kept = speed_of(runs[model, name, delay]) / speed_of(runs[model, name, 0])
@@ -221,7 +223,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=[*MODELS], choices=MODELS)
     parser.add_argument("--strategies", nargs="+", default=NAMES, choices=NAMES)
     parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=30, help="of each run")
+    parser.add_argument("--seconds", type=float, default=20, help="of each run")
     parser.add_argument("--picture")
     parser.add_argument("--traffic", action="store_true")
     parser.add_argument("--epochs", type=int, default=6, help="with --traffic")

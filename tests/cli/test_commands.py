@@ -120,6 +120,8 @@ def test_a_users_file_with_its_own_function(partition, tmp_path):
         ),
         ("train digits --data digits --out run --no-overlap", "--no-overlap is an option of"),
         ("train digits --data digits --out run --strategy sandblaster --optimizer sgd", "takes no"),
+        ("train digits --data digits --out run --outer-momentum 0", "of --strategy diloco"),
+        ("train digits --data digits --out run --strategy diloco --outer-momentum 1", "below 1"),
         ("report nowhere", "nowhere is no folder"),
         ("report .", ". holds no metrics.jsonl"),
         ("train digits --data digits --out run --optimizer adan", "did you mean 'adam'"),
@@ -179,6 +181,11 @@ def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path, partition, strategy, 
     [
         ("--all-reduce ring", {"strategy": "sync", "all_reduce": "ring"}),
         ("--strategy sandblaster --history 3", {"strategy": "sandblaster", "history": 3}),
+        (
+            "--strategy diloco --inner-steps 5 --quorum 1 --outer-learning-rate 0.5 "
+            "--outer-momentum 0.8",
+            {"strategy": "diloco", "inner_steps": 5, "quorum": 1},
+        ),
         (
             "--strategy downpour --n-fetch 2 --n-push 3 --local-learning-rate 0.01 "
             "--warmup-steps 4 --max-staleness 5 --no-overlap",

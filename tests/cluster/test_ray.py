@@ -67,6 +67,34 @@ def test_a_replica_that_spans_nodes_outlives_a_shard_and_ends_as_on_threads(clus
     assert (run.summary["lost_updates"], run.summary["failed_replicas"]) in [(7, 0), (8, 0)]
 
 
+@pytest.mark.parametrize("shard", ["shard", "last_shard"])  # of either of its processes
+def test_diloco_spans_nodes_outlives_a_shard_and_ends_as_on_threads(cluster, tmp_path, shard):
+    data = Logged(tmp_path / "log", {41: f"kill {shard}"}, cluster.pid)
+    options = {"strategy": pt.DiLoCo(1, inner_steps=3), "on_epoch": halve}
+    options |= {"trainable": ["conv", "local", "norm"]}
+    run = train(data, backend="ray", **options)
+    same(run, train(**options))
+    assert (run.summary["lost_updates"], run.summary["failed_replicas"]) == (6, 0)
+
+
+def test_a_new_diloco_replica_goes_on_with_anothers_schedule(cluster, tmp_path):
+    data, moved = Logged(tmp_path / "log", {9: "kill replica"}), []
+
+    def until_the_new_one_works(run):
+        moved.append(run.network.get_weights()["logits"]["bias"])
+        if len({*(readers := data.readers())}) == 3 and readers.count(readers[-1]) > 2:
+            run.stop()
+
+    # The survivor's rate is 0 by the second epoch, and a fresh schedule would move the weights.
+    options = {"optimizer": optax.sgd(optax.linear_schedule(0.1, 0, 6)), "devices": 1}
+    strategy = pt.DiLoCo(2, inner_steps=2, outer_optimizer=optax.sgd(1.0))
+    options |= {"strategy": strategy, "on_epoch": until_the_new_one_works}
+    run = train(data, epochs=5000, backend="ray", **options)
+    assert (run.summary["ended"], run.summary["failed_replicas"]) == ("stopped", 1)
+    assert run.step == 13 * run.epoch and moved[0].any()
+    np.testing.assert_array_equal(moved[0], moved[-1])
+
+
 def test_a_group_is_restarted_whole_and_sync_ends_as_on_threads(cluster, tmp_path, caplog):
     data = Logged(tmp_path / "log", {19: "kill replica"})
     options = {"devices": 1, "strategy": pt.Sync(2), "on_epoch": halve}

@@ -8,6 +8,7 @@ from scipy import sparse
 
 import partition as pt
 from partition.planning.cut import owners
+from partition.report.terminal import as_text, plan_view
 
 UNSHARED = pt.sequential((256, 256, 8), *[pt.Local(8, 9)] * 3, pt.Dense(1))
 SHARED = pt.sequential((24, 24, 64), *[pt.Conv(64, 5)] * 3, pt.Dense(1))
@@ -109,3 +110,29 @@ def test_all_shared_weights_wait_for_one_sum():
 
     # One all-reduce for the loss and one for the weights, each of two phases of three rounds.
     assert latency(1) == pytest.approx(latency(20)) == pytest.approx(2 * 2 * 3 * 5e-6)
+
+
+def over(latency, bandwidth):
+    network = {"network_latency": latency, "network_bandwidth": bandwidth}
+    return pt.plan(SHARED, 4, 64, hardware=pt.Hardware("cpu", devices_per_host=1, **network))
+
+
+def test_a_slower_network_calls_for_diloco_with_more_inner_steps():
+    plans = [over(*network) for network in [(1e-5, 1e10), (0.02, 1e8), (0.1, 1e7)]]
+    best = [plan.advice()["strategies"]["recommended"] for plan in plans]
+    assert [x["strategy"] for x in best] == ["sync", "diloco", "diloco"]
+    assert best[0]["inner_steps"] is None and best[1]["inner_steps"] < best[2]["inner_steps"]
+    alone = 64 / pt.plan(SHARED, 1, 64, hardware=plans[0].hardware).summary()["step_seconds"]
+    assert all(3.6 * alone <= x["examples_per_second"] <= 4 * alone for x in best)
+    printed = as_text(plan_view(plans[2], advice=True))
+    assert f"Use DiLoCo with {best[2]['inner_steps']} inner steps and 4 replicas of 1" in printed
+    assert "over a network of 10.0 MB/s and 100 ms each way" in printed
+
+
+def test_no_strategy_is_predicted_to_beat_the_networks_limits():
+    size = 4 * SHARED.num_parameters
+    far, narrow = (over(*x).advice()["options"][0] for x in [(1e4, 1e12), (0, 1e3)])
+    # In steps of one replica: a round trip, or the weights through the shard's port, for each push.
+    for name, steps in {"downpour": 1, "sandblaster": 8, "diloco": far["inner_steps"]}.items():
+        assert 0.15 < far["strategies"][name] / (4 * 64 * steps / 2e4) <= 1
+        assert 0.45 < narrow["strategies"][name] / (64 * steps * 1e3 / size) <= 1.0001

@@ -59,7 +59,7 @@ def test_the_optimiser_the_frozen_layers_and_the_replicas_count(monkeypatch):
     plan = pt.plan(MODEL, 1, 2)
     monkeypatch.setattr(capacity, "device_memory", lambda: plan.summary()["memory_bytes"][0] + 99)
     adam = {"optimizer": optax.adam(0.1)}
-    for options in (adam, {"strategy": pt.Sync(2)}, {"strategy": pt.Downpour(2)}):
+    for options in (adam, *({"strategy": x} for x in (pt.Sync(2), pt.Downpour(2), pt.DiLoCo(1)))):
         with pytest.raises(ValueError, match="does not fit"):
             pt.train(plan, DATA, epochs=1, **options)
     assert pt.train(plan, DATA, epochs=1).step == 1

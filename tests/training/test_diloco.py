@@ -1,6 +1,8 @@
 """DiLoCo against a float64 loop of Algorithm 1 of Douillard et al. 2023, and against Sync."""
 
+import itertools
 import json
+import signal
 import threading
 
 import jax
@@ -15,7 +17,9 @@ from distributed import FACTORED, train
 from scipy import sparse
 
 import partition as pt
+from partition.training.driver import interrupts
 from partition.training.server import scheduler
+from partition.training.server.shards import AveragingShard, Holding, Push
 from partition.workers import actors
 
 LAYERS = [
@@ -231,6 +235,41 @@ def test_a_loss_that_is_not_finite_ends_the_run():
 
     with pytest.raises(RuntimeError, match=r"the loss is nan at step \d+; lower the learning rate"):
         pt.train(MODEL, X, epochs=1, loss=no_number, strategy=pt.DiLoCo(2))
+
+
+def test_a_push_counts_only_if_its_round_names_it():
+    def push(ticket, moved):
+        shard.push(Push(0, ticket, {"a": {"w": np.float32([moved])}}, 0, {}, {}, 0))
+
+    start = Holding({"a": {"w": np.float32([0])}}, {}, {})
+    shard = AveragingShard(PLAIN, {}, False, start, {}, jax.devices()[0])
+    shard.open(0)
+    for ticket, moved in enumerate([100, 4, 8]):  # the first replica is cut off before its receipt
+        push(ticket, moved)
+    assert shard.close({1: 0.75, 2: 0.25}, 0) == [0, 0]
+    push(3, 1000)  # it comes back, replaced
+    push(1, 4)
+    push(4, 2)
+    assert shard.close({4: 1}, 0) == [1]
+    assert shard.fetch().weights["a"]["w"] == -7
+
+
+def test_a_signal_waits_for_the_round_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(interrupts, "STEP_SECONDS", 1.0)
+    reads = itertools.count()
+
+    def on_read(replica, _):
+        if (number := next(reads)) == 18:  # in the second round, which then takes 1.5 s
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        threading.Event().wait(1.5 * (number == 19))
+
+    options = {"epochs": 1, "batch_size": 1, "strategy": pt.DiLoCo(2, inner_steps=8)}
+    with pytest.raises(KeyboardInterrupt):
+        pt.train(MODEL, Watched(on_read), out=tmp_path, **options)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-32-epoch-0"]
+    run = pt.train(MODEL, (X, Y), out=tmp_path, resume=True, **options)
+    unbroken = pt.train(MODEL, (X, Y), **options)
+    np.testing.assert_equal(run.network.get_weights(), unbroken.network.get_weights())
 
 
 ADAM = optax.adam(optax.linear_schedule(0.01, 0, 30), eps=1e-3)

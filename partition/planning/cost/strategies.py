@@ -4,7 +4,6 @@ Each part's shard has a port to itself, and answers one call at a time. An epoch
 long, so what happens between epochs is left out.
 """
 
-import math
 from typing import NamedTuple
 
 from partition.hardware.presets import Hardware
@@ -13,6 +12,8 @@ INNER_STEPS = 10, 20, 50, 100, 200, 500  # the last is the paper's
 _BUSY = 0.9  # the share of a round that is enough to spend on inner steps
 _PORTIONS = 8  # in one of Sandblaster's pushes
 _UPDATE_PASSES = 8  # over a shard's weights
+_FIRST_WINDOW = 1 << 16  # the bytes beyond which a burst over TCP takes another round trip
+_GLOO_WINDOW = 1 << 18  # the bytes that gloo moves in a round trip
 
 
 class Calls(NamedTuple):
@@ -23,7 +24,15 @@ class Calls(NamedTuple):
 
 
 # Measured on CPUs.
-_ON_THREADS, _ON_RAY = Calls(1e-4, Hardware().memory_bandwidth), Calls(1.5e-3, 0.6e9)
+_ON_THREADS, _ON_RAY = Calls(1e-4, Hardware().memory_bandwidth), Calls(1.5e-3, 0.4e9)
+
+
+def gloo_seconds(size: float, arrays: int, hosts: int, hardware: Hardware) -> float:
+    """What summing that many bytes takes between CPU hosts, beyond an ideal all-reduce. Each array
+    goes round a ring by itself, as do the loss and a check for errors."""
+    sent = 2 * size * (1 - 1 / hosts)
+    trips = (arrays + 2) * (hosts - 1) + sent / _GLOO_WINDOW
+    return 2 * trips * hardware.network_latency + 2 * sent / _ON_RAY.bandwidth
 
 
 class Replicas(NamedTuple):
@@ -54,19 +63,20 @@ class Replicas(NamedTuple):
 
     def _downpour(self) -> float:
         """A push, whose answer is the next fetch, overlaps the next order and its step."""
-        wire, packing, update = self._costs(self.touched)
-        exchange = self._trip + 2 * wire + 4 * packing + update
+        wire, waiting, packing, update = self._costs(self.touched)
+        exchange = self._trip + 2 * (wire + waiting) + 4 * packing + update
         working = self._trip + self.computing + 2 * packing
         return max(exchange, working, self.replicas * max(wire, 2 * packing + update))
 
     def _meeting(self) -> float:
         """An order, a fetch and a push, which all replicas make at once."""
-        wire, packing, update = self._costs(self.whole)
-        return 3 * self._trip + 2 * (self.replicas * max(wire, packing) + packing) + update
+        wire, waiting, packing, update = self._costs(self.whole)
+        each_way = self.replicas * max(wire, packing) + waiting + packing
+        return 3 * self._trip + 2 * each_way + update
 
     def _sandblaster(self) -> float:
-        wire, packing, _ = self._costs(min(self.whole, _PORTIONS * self.touched))
-        task = 2 * self._trip + _PORTIONS * self.computing + wire + 2 * packing
+        wire, waiting, packing, _ = self._costs(min(self.whole, _PORTIONS * self.touched))
+        task = 2 * self._trip + _PORTIONS * self.computing + wire + waiting + 2 * packing
         return max(task, self.replicas * max(wire, packing)) / _PORTIONS
 
     @property
@@ -78,8 +88,9 @@ class Replicas(NamedTuple):
     def _calls(self) -> Calls:
         return _ON_RAY if self.remote else _ON_THREADS
 
-    def _costs(self, size: float) -> tuple[float, float, float]:
-        """Of that many bytes: on the network, at either end of a call, and in an update."""
-        network = self.hardware.network_bandwidth if self.remote else math.inf
+    def _costs(self, size: float) -> tuple[float, float, float, float]:
+        """Of that many bytes: on a port, in waiting for TCP, at one end of a call, in an update."""
+        wire = size / self.hardware.network_bandwidth * self.remote
+        waiting = 2 * self.hardware.network_latency * self.remote * (size > _FIRST_WINDOW)
         update = _UPDATE_PASSES * size / Hardware().memory_bandwidth
-        return size / network, size / self._calls.bandwidth, update
+        return wire, waiting, size / self._calls.bandwidth, update

@@ -14,7 +14,7 @@ from partition.ir.placement import Split
 from partition.ir.steps import Step
 from partition.planning.cost.memory import input_bytes, memory, untouched_bytes, weight_bytes
 from partition.planning.cost.seconds import Clock, Seconds, collective_seconds, transfer_seconds
-from partition.planning.cost.strategies import Replicas
+from partition.planning.cost.strategies import Replicas, gloo_seconds
 
 
 class Costs:
@@ -101,9 +101,8 @@ class Costs:
         size, remote = 2 * trained(self._batch * count), count > on_a_host
         summing = sum(collective_seconds(size, 2, count, on_a_host, timed))
         if remote and timed.name == "cpu":
-            # Gloo sends each array round a ring by itself, as it does the loss and a check.
-            arrays = 2 + sum(len(layer.weights) for layer in self._flow.layers)
-            summing += arrays * 2 * (math.ceil(count / on_a_host) - 1) * timed.network_latency
+            arrays = sum(len(layer.weights) for layer in self._flow.layers)
+            summing += gloo_seconds(size / 2, arrays, math.ceil(count / on_a_host), timed)
         whole = FLOAT_BYTES * sum(x.num_parameters for x in self._flow.layers) / self._devices
         computing, touched = sum(map(sum, self.seconds(count).values())), trained(self._batch)
         sizes = whole, min(touched, whole)

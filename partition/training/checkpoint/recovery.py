@@ -11,11 +11,10 @@ import numpy as np
 from flax import nnx
 
 from partition.data import Position
-from partition.errors import ClusterError
+from partition.errors import ClusterError, LostError
 from partition.storage import LazyArrays
 from partition.training.job import Halted, Job, OnStep, Trainer
 from partition.workers import actors
-from partition.workers.actors import LostError
 
 
 class Recovering:

@@ -17,7 +17,7 @@ import numpy as np
 from flax import nnx
 
 from partition.data import Position
-from partition.errors import ClusterError, TrainingError
+from partition.errors import ClusterError, LostError, TrainingError
 from partition.runtime.mesh.devices import to_parts
 from partition.runtime.mesh.processes import everywhere, highest, is_first, several
 from partition.storage import RUN_FORMAT, RunFolder
@@ -29,7 +29,6 @@ from partition.training.driver.progress import Display
 from partition.training.driver.run import Run, Tally
 from partition.training.job import Job, Leaves, Outcome, Trainer
 from partition.training.scoring.evaluation import Best, Evaluation
-from partition.workers.actors import LostError
 
 _WATCHED = 40  # a run has diverged once more than half of this many steps on end are rejected
 
@@ -84,7 +83,8 @@ class Epochs:
         self._due = False  # whether the last advance has reached the step for a checkpoint
         self._rejections = deque[bool](maxlen=_WATCHED)
         # JAX's own handler would take a SIGTERM as notice of preemption, and carry on.
-        self._interrupts = Interrupts(bool(saver) or jax.distributed.is_initialized(), bool(saver))
+        wanted = bool(saver) or jax.distributed.is_initialized()
+        self._interrupts = Interrupts(wanted, bool(saver), options.facts.get("inner_steps", 1))
         self._interrupts.deferring = several()  # one that left alone would keep the others waiting
         done = self.run.epoch * len(job.examples) + self._tally.start
         shown = bool(options.verbose) and is_first()

@@ -8,20 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
-STEP_SECONDS = 120.0  # after a signal, a run that takes longer to halt is broken off
+STEP_SECONDS = 120.0  # after a signal, a run whose step takes longer is broken off
 
 
 class Interrupts:
     """While `deferring`, a signal only sets `pending`. A second Ctrl-C acts at once.
 
-    Signals that are ignored stay so, and a run outside the main thread gets none.
+    Signals that are ignored stay so, and a run outside the main thread gets none. It may need
+    that many `steps` to halt.
     """
 
-    def __init__(self, wanted: bool, saves: bool = True) -> None:
-        self._saves = saves
+    def __init__(self, wanted: bool, saves: bool = True, steps: int = 1) -> None:
+        self._saves, self._seconds = saves, steps * STEP_SECONDS
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {}
-        self._timer = threading.Timer(STEP_SECONDS, self._give_up)
+        self._timer = threading.Timer(self._seconds, self._give_up)
         self._process, self._overdue, self._saving = os.getpid(), False, False
         self.deferring = self.impatient = False
         self.pending: int | None = None
@@ -76,7 +77,7 @@ class Interrupts:
     def _start_timer(self) -> None:
         if self.pending:
             self._timer.cancel()
-            self._timer = threading.Timer(STEP_SECONDS, self._give_up)
+            self._timer = threading.Timer(self._seconds, self._give_up)
             self._timer.start()
 
     def _give_up(self) -> None:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from partition.data import Batch, Position
+from partition.errors import LostError, ShardError, ShardLostError
 from partition.runtime.execution.program import ByLayer
 from partition.runtime.mesh.devices import spans_processes
 from partition.runtime.mesh.processes import everywhere
@@ -22,7 +23,7 @@ from partition.training.server.division import Division
 from partition.training.server.pulling import Pulling, Slots, summed
 from partition.training.server.shards import Push, SparseRows
 from partition.training.stepping.objective import Objective, within
-from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, answers, item_of
+from partition.workers.actors import Actor, answers, item_of
 
 
 class ReplicaOptions(NamedTuple):
@@ -238,7 +239,8 @@ class Replica:
         if self._pushing is None:
             return []
         (receipt, pushes), self._pushing = self._pushing, None
-        return [receipt._replace(staleness=max(from_shards(pushes)))]
+        with everywhere():
+            return [receipt._replace(staleness=max(from_shards(pushes)))]
 
 
 def from_shards(calls: list[Future[Any]]) -> list[Any]:

@@ -7,19 +7,28 @@ push that comes from a replica after it was replaced changes nothing.
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from partition.data import Position
+from partition.errors import LostError
 from partition.training.server.replicas import Receipt
 from partition.training.server.scheduler import Deal, Scheduler
 from partition.workers import actors
 from partition.workers.actors import Actor, answers, ask_all
 
 State = Mapping[str, np.ndarray]  # of a replica's optimiser
+States = Callable[[], dict[int, State]]  # by replica
 
 _GRACE = 0.1  # of a usual task's time, for which a round stays open once it has its quorum
+
+
+def state_for(replica: int, states: Mapping[int, State]) -> State:
+    """For one that is lost or late, another's stands in."""
+    return states.get(replica, states[min(states)])
 
 
 class Rounds(Scheduler):
@@ -39,28 +48,39 @@ class Rounds(Scheduler):
         self._pushed: dict[int, Receipt] = {}  # for the open round, by replica
         self._between = True  # whether the open round has handed out no task yet
         self._seated = dict(enumerate(replicas))  # the actors that have a state to go on with
-        self._states: dict[int, State] = {}  # the newest that are known here
+        self._states: States = dict  # the newest that are known here
         self._progress = 0  # all replicas' steps, when they were last asked
 
     def next_generation(self) -> int:
         self._pushed, self._between, self._closing = {}, True, float("inf")
         return super().next_generation()
 
-    def states(self) -> list[State]:
-        """One for each replica. For one that is lost or late, another's stands in."""
-        while not (found := self._ask(self._free(), "state") or self._states):
-            # No step has been taken, so a new replica's first state is right.
-            found = self._states = self._ask(self._alive()[:1], "state")
-        self._states = found
-        return [found.get(number, found[min(found)]) for number in range(len(self._members))]
+    def states(self) -> tuple[list[str], States]:
+        """The names in a state, and a function that waits for the replicas' present ones. So they
+        cross the network while the run goes on."""
+        before = self._states()
+        while not before:  # no step has been taken, so any replica's first state is right
+            before = self._ask(self._alive()[:1], "state")
+        calls = {number: self._members[number].actor.call("state") for number in self._free()}
+
+        @cache
+        def states() -> dict[int, State]:
+            found = {}
+            for number, call in calls.items():
+                with suppress(LostError):  # which its next task finds too
+                    found[number] = answers([call], f"replica {number}")[0]
+            return found or before
+
+        self._states = states
+        return [*state_for(0, before)], states
 
     def restore(self, states: Sequence[State]) -> None:
         """Replicas beyond those that were saved take copies in turn."""
-        self._states = {n: states[n % len(states)] for n in range(len(self._members))}
-        free = self._free()
+        each = {number: states[number % len(states)] for number in range(len(self._members))}
+        self._states, free = each.copy, self._free()
         for number in {*self._alive()} - {*free}:
-            self._members[number].actor.call("restore", self._states[number])
-        self._ask(free, "restore", self._states)
+            self._members[number].actor.call("restore", each[number])
+        self._ask(free, "restore", each)
 
     def _alive(self) -> list[int]:
         return [number for number, member in enumerate(self._members) if not member.failed]
@@ -94,8 +114,8 @@ class Rounds(Scheduler):
     def _hand_out(self, tasks: Sequence[Sequence[Position]], deal: Deal, alone: bool) -> None:
         new = self._free(seated=False)
         if new and (self._between or not self._working()):
-            known = self._ask(self._free()[:1], "state") or self._states
-            each = {number: known.get(number, known[min(known)]) for number in new if known}
+            known = self._ask(self._free()[:1], "state") or self._states()
+            each = {number: state_for(number, known) for number in new if known}
             for number in self._ask(new, "restore", each) if known else new:
                 self._seated[number] = self._members[number].actor
         super()._hand_out(tasks, deal, alone)

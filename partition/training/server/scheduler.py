@@ -17,11 +17,18 @@ from itertools import count
 from typing import Any
 
 from partition.data import Position
-from partition.errors import ClusterError, TrainingError, UsageError
+from partition.errors import (
+    ClusterError,
+    LostError,
+    ShardError,
+    ShardLostError,
+    TrainingError,
+    UsageError,
+)
 from partition.training.server.clocks import Clocks
 from partition.training.server.replicas import Order, Receipt
 from partition.workers import actors
-from partition.workers.actors import Actor, LostError, ShardError, ShardLostError, ask_all
+from partition.workers.actors import Actor, ask_all
 
 LATE_SECONDS = 20.0  # the least after which `patience` calls a task late
 

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from partition.errors import LostError
 from partition.training.job import Job
 from partition.training.optimizer.dependence import trace, traces_alike
 from partition.training.server.division import Division
 from partition.training.server.shards import Holding, Shard
-from partition.workers.actors import Actor, Backend, LostError, answers, ask_all
+from partition.workers.actors import Actor, Backend, answers, ask_all
 
 
 class Server:

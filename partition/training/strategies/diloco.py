@@ -18,6 +18,7 @@ from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.calling import check_optimizer
 from partition.training.optimizer.states import OUTER, export_state, import_state, owned_by
 from partition.training.server import AveragingShard, InnerReplica, Receipt, Rounds, Server
+from partition.training.server.rounds import state_for
 from partition.training.server.scheduler import in_order, patience
 from partition.workers.actors import Backend, Remote
 
@@ -123,10 +124,14 @@ class _InRounds:
         server, weights = self._server, self._job.leaves(self.network).trained
         outer = export_state(self.network, weights, server.ask("state"), server.division)
         state = {OUTER + name: make for name, make in outer.items()}
-        states = self._rounds.states()
-        state[_REPLICAS] = partial(np.array, len(states))
-        for number, own in enumerate(states):
-            state |= {_owner(number) + name: array.copy for name, array in own.items()}
+        names, states = self._rounds.states()
+
+        def inner(number: int, name: str) -> np.ndarray:
+            return state_for(number, states())[name].copy()
+
+        state[_REPLICAS] = partial(np.array, self._options.replicas)
+        for number in range(self._options.replicas):
+            state |= {_owner(number) + name: partial(inner, number, name) for name in names}
         return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:

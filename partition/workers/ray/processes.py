@@ -21,8 +21,8 @@ from ray.util.scheduling_strategies import (
 )
 from rich.text import Text
 
-from partition.errors import ClusterError
-from partition.workers.actors import BESIDE, LostError, ShardError, then
+from partition.errors import ClusterError, LostError, ShardError
+from partition.workers.actors import BESIDE, then
 from partition.workers.ray.hosts import HOST_OPTIONS, ReplicaHost, Seat, ShardHost
 from partition.workers.ray.placement import Demand
 from partition.workers.ray.serialization import pack
