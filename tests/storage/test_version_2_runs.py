@@ -83,6 +83,23 @@ def test_the_shards_states_become_one(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_every_replica_of_diloco_goes_on_from_the_converted_state(tmp_path, caplog):
+    folder = copied("novograd_shards", tmp_path)
+    train("novograd_shards", folder, batch_size=6, strategy=pt.DiLoCo(2, inner_steps=1))
+    counts = [x for name, x in saved_state(folder).items() if name.endswith(".count")]
+    assert counts == [3, 3] and "starts anew" not in caplog.text
+
+
+def test_the_first_releases_network_opens_whole():
+    folder = FILES.parents[2] / "training/released/after"
+    with np.load(folder / "network.npz") as saved:
+        for number, weights in enumerate(pt.load(folder).get_weights().values()):
+            np.testing.assert_equal(
+                weights, {k: saved[f"{number}.{k}"] for k in ("kernel", "bias")}
+            )
+
+
+@pytest.mark.slow
 def test_a_state_that_was_never_kept_starts_anew_and_is_named(tmp_path, caplog):
     """Muon took the stored kernel of "a" for a matrix. For its public shape it runs Adam."""
     run = train("muon_shards", copied("muon_shards", tmp_path))

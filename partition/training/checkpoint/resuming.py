@@ -66,7 +66,8 @@ class Resumption:
         state, before = _group(self._checkpoint, "state").arrays, self.progress.get("optimizer")
         if self._adapters and not before:  # formats 1 and 2
             settings = self.progress.get("settings", {})
-            state = migrated(state, trainer.state(), self._adapters, settings)
+            fresh = {name: x for name, x in trainer.state().items() if not owner_of(name)}
+            state = migrated(state, fresh, self._adapters, settings)
         # Settings that are kept in the state come from the new call too.
         for name in [*state]:
             owner = owner_of(name)
