@@ -44,13 +44,15 @@ def _advise(plan: Plan) -> dict[str, Any]:
     enough = fastest(alone_ways)
     worth = fastest([way for each in ways.values() for way in each])
     useful = worth and worth["parts"] * worth["replicas"]
+    in_step = fastest(ways[useful][::-1]) if useful else None
+    apart = plan.devices > plan.hardware.devices_per_host
     return {
         "options": ways[plan.devices],
         "recommended": fastest(ways[plan.devices][::-1]),
         "same_batch": {"options": shared, "recommended": fastest(shared[::-1])},
         "useful_parts": enough and enough["parts"],
         "useful_devices": useful,
-        "strategies": _strategies(ways[plan.devices], useful and fastest(ways[useful][::-1])),
+        "strategies": _strategies(ways[plan.devices], in_step, apart),
         "curve": [
             {
                 "devices": count,
@@ -89,8 +91,11 @@ def _way(plan: Plan, replicas: int, alone: float) -> dict[str, Any]:
     }
 
 
-def _strategies(ways: list[dict[str, Any]], in_step: dict[str, Any] | None) -> dict[str, Any]:
-    """Each with its best of the `ways`. `in_step` is Sync's best on any number of devices."""
+def _strategies(
+    ways: list[dict[str, Any]], in_step: dict[str, Any] | None, apart: bool
+) -> dict[str, Any]:
+    """Each with its best of the `ways`. `in_step` is Sync's best on any number of devices, which
+    stays the choice unless they are `apart`, on several hosts."""
 
     def under(strategy: str, way: dict[str, Any]) -> dict[str, Any]:
         speed = way["strategies"][strategy]
@@ -106,8 +111,13 @@ def _strategies(ways: list[dict[str, Any]], in_step: dict[str, Any] | None) -> d
 
     several = [way for way in ways[::-1] if way["replicas"] > 1]
     found = {name: fastest([under(name, x) for x in several]) for name in ways[0]["strategies"]}
-    best, other = in_step and under("sync", in_step), found["diloco"]
-    if best and other and other["speedup"] >= _WORTH_DILOCO * best["speedup"]:
+    found["sync"] = best = in_step and under("sync", in_step)
+    if (
+        apart
+        and best
+        and (other := found["diloco"])
+        and other["speedup"] >= _WORTH_DILOCO * best["speedup"]
+    ):
         best = other
     return {"options": [*filter(None, found.values())], "recommended": best}
 

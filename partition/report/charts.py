@@ -57,7 +57,7 @@ def speedup_chart(curve: list[dict[str, Any]]) -> str:
     for power in range(low, high + 1, math.ceil((high - low) / 7)):
         y = at(1, 2**power)[1]
         shapes.append(_line([(left, y), (right, y)], 'class="grid"'))
-        shapes.append(_text(left - 6, y + 4, f"{2**power:,.5g}", "end"))
+        shapes.append(_text(left - 6, y + 4, "1/" * (power < 0) + f"{2 ** abs(power):,}", "end"))
     for power in range(0, most.bit_length(), math.ceil(most.bit_length() / 8)):
         shapes.append(_text(at(2**power, 1)[0], bottom + 18, f"{2**power:,}", "middle"))
     shapes.append(_text((left + right) / 2, bottom + 36, "devices (dashed: ideal)", "middle"))

@@ -79,6 +79,7 @@ def _row(run: SavedRun) -> list[str]:
     strategy = "-"
     if "strategy" in summary:
         strategy = f"{summary['strategy']} {summary.get('replicas')}×{summary.get('devices')}"
+        strategy += f", {summary.get('inner_steps')} inner steps" * ("inner_steps" in summary)
     state = str(summary.get("ended", "epochs")) if run.summary else "unfinished"
     if failed := summary.get("failed_replicas"):
         state += f", replicas lost: {failed}"

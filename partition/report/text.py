@@ -16,8 +16,9 @@ Way = dict[str, Any]  # to divide devices into parts and replicas
 
 CHOICE = "Of the ways within 5% of the fastest, the one with the fewest replicas is chosen."
 STRATEGY_CHOICE = (
-    "DiLoCo is chosen where it is 1.5 times as fast as Sync. Downpour is for devices of unequal "
-    "speed, and Sandblaster, which updates once in a pass over the data, for smooth losses."
+    "DiLoCo is chosen where hosts train 1.5 times as fast with it as with Sync. Downpour is for "
+    "devices of unequal speed, and Sandblaster, which updates once in a pass over the data, for "
+    "smooth losses."
 )
 CAUSES = {
     "arithmetic": "arithmetic",
@@ -45,6 +46,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:,.{int(seconds * scale < 100)}f} {unit}"
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:,.1f}" if ratio >= 0.095 else f"1/{1 / ratio:,.0f}"
+
+
 def scores(results: dict[str, Any], half: str) -> str:
     """Those of one set of examples, as in "test accuracy 91.20%, auc 0.9731"."""
     forms = {"accuracy": ".2%", "auc": ".4f", "r2": ".4f", "loss": "#.4g"}
@@ -68,9 +73,10 @@ def verdict(plan: Plan, advice: bool) -> dict[str, str]:
         "Fits" if plan.costs.fits() else "Does not fit": memory(plan),
         "Speed": bottleneck(plan),
     }
-    return lines | (
-        {"Advice": _strategy(plan) + recommendation(plan) + _same_batch(plan)} if advice else {}
-    )
+    if not advice:
+        return lines
+    other, in_step = _strategy(plan), recommendation(plan) + _same_batch(plan)
+    return lines | ({"Advice": other, "Under Sync": in_step} if other else {"Advice": in_step})
 
 
 def outline(plan: Plan) -> str:
@@ -158,9 +164,10 @@ def bottleneck(plan: Plan) -> str:
 def option_rows(plan: Plan) -> Cells:
     """The way that is recommended is among them, though it may use fewer devices."""
     ways, best = advise(plan)["options"], _advised(plan)
+    chosen = "best for Sync" if _strategy(plan) else "recommended"
     rows = [["replicas × parts", "total batch", "memory", "step", "examples/s", "speed-up", ""]]
     for way in [best, *ways] if best and best not in ways else ways:
-        notes = ["recommended"] * (way == best) + ["does not fit"] * (not way["fits"])
+        notes = [chosen] * (way == best) + ["does not fit"] * (not way["fits"])
         notes += ["data parallel"] * (way["parts"] == 1 < way["replicas"])
         rows.append(
             [
@@ -169,7 +176,7 @@ def option_rows(plan: Plan) -> Cells:
                 decimal(way["memory_bytes"]),
                 duration(way["step_seconds"]),
                 _speed(way["examples_per_second"]),
-                f"{way['speedup']:,.1f}",
+                times(way["speedup"]),
                 ", ".join(notes),
             ]
         )
@@ -178,7 +185,7 @@ def option_rows(plan: Plan) -> Cells:
 
 def curve_rows(plan: Plan) -> Cells:
     def speedup(way: Way | None) -> str:
-        return f"{way['speedup']:,.1f}" if way and way["fits"] else "-"
+        return times(way["speedup"]) if way and way["fits"] else "-"
 
     rows = [["devices", "parts only", "replicas only", "chosen mix", ""]]
     for point in advise(plan)["curve"]:
@@ -191,18 +198,15 @@ def curve_rows(plan: Plan) -> Cells:
 def strategy_rows(plan: Plan) -> Cells:
     found = advise(plan)["strategies"]
     rows = [["strategy", "replicas × parts", "inner steps", "examples/s", "speed-up", ""]]
-    best = found["recommended"]
-    for way in (
-        [best, *found["options"]] if best and best not in found["options"] else found["options"]
-    ):
+    for way in found["options"]:
         rows.append(
             [
                 _STRATEGIES[way["strategy"]],
                 f"{way['replicas']:,} × {way['parts']:,}",
                 f"{way['inner_steps'] or '-'}",
                 _speed(way["examples_per_second"]),
-                f"{way['speedup']:,.1f}",
-                "recommended" * (way == best),
+                times(way["speedup"]),
+                "recommended" * (way == found["recommended"]),
             ]
         )
     return rows
@@ -211,7 +215,7 @@ def strategy_rows(plan: Plan) -> Cells:
 def network(plan: Plan) -> str:
     hardware = plan.hardware
     if plan.devices <= hardware.devices_per_host:
-        return "on one host"
+        return "on one host (set devices_per_host to plan for a network)"
     delay = duration(hardware.network_latency)
     return f"over a network of {decimal(round(hardware.network_bandwidth))}/s and {delay} each way"
 
@@ -224,7 +228,8 @@ def _strategy(plan: Plan) -> str:
     return (
         f"Use DiLoCo with {best['inner_steps']} inner steps and {_division(best)} "
         f"({_speed(best['examples_per_second'])} examples/s), which is "
-        f"{best['speedup'] / in_step['speedup']:,.1f} times as fast as Sync. If you need Sync: "
+        f"{best['speedup'] / in_step['speedup']:,.1f} times as fast as Sync. That needs "
+        f"epochs of at least {best['inner_steps'] * best['replicas'] * plan.batch_size:,} examples."
     )
 
 

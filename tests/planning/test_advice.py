@@ -126,6 +126,8 @@ def test_a_slower_network_calls_for_diloco_with_more_inner_steps():
     assert all(3.6 * alone <= x["examples_per_second"] <= 4 * alone for x in best)
     printed = as_text(plan_view(plans[2], advice=True))
     assert f"Use DiLoCo with {best[2]['inner_steps']} inner steps and 4 replicas of 1" in printed
+    assert f"epochs of at least {best[2]['inner_steps'] * 4 * 64:,} examples" in printed
+    assert printed.count("recommended") == 1 and " 0.0 " not in printed
     assert "over a network of 10.0 MB/s and 100 ms each way" in printed
 
 

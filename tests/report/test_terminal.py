@@ -50,7 +50,8 @@ def test_the_verdict_comes_first_and_the_table_marks_what_it_advises(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("m.py: 64 parameters")
     assert re.fullmatch(r"Advice +Use only 1 device .*: 4 would be 99% slower.", lines[4])
-    assert [line.split()[:3] for line in lines if "recommended" in line] == [["1", "×", "1"]]
+    marked = [line.split()[:4] for line in lines if "recommended" in line]
+    assert marked == [["1", "×", "1", "1"], ["Sync", "1", "×", "1"]]
 
 
 @pytest.mark.parametrize("name", ["deepface", "le_autoencoder", "gat", "connectome"])
