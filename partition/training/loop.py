@@ -145,7 +145,10 @@ def train(
         if unpulled := plan.dataflow.lookups.keys() - job.pulled:
             check_fit(unpulled)
     job = replace(job, elementwise=not adapters or adapters.elementwise)
-    outer = strategy._outer(job) if isinstance(strategy, DiLoCo) else None
+    outer = None
+    if adapters and isinstance(strategy, DiLoCo):
+        strategy._check(job, adapters)
+        outer = strategy._outer(job)
     facts: dict[str, Any] = {"strategy": type(strategy).__name__.lower()}
     facts |= {x.name: getattr(strategy, x.name) for x in fields(strategy) if x.repr}
     facts |= {"devices": plan.devices, "batch_size": plan.batch_size, "seed": seed}
@@ -175,7 +178,8 @@ def train(
         )
         run = Epochs(job, trainer, options, folder, resumption).go()
     if is_first():
-        _warn_of_lagging_statistics(plan.model, run.step, {*frozen, *start})
+        steps = run.step // (strategy.replicas if outer else 1)  # DiLoCo's each keep their own
+        _warn_of_lagging_statistics(plan.model, steps, {*frozen, *start})
     return run
 
 

@@ -18,7 +18,7 @@ from scipy import sparse
 
 import partition as pt
 from partition.training.driver import interrupts
-from partition.training.server import scheduler
+from partition.training.server import Rounds, scheduler
 from partition.training.server.shards import AveragingShard, Holding, Push
 from partition.workers import actors
 
@@ -170,12 +170,12 @@ def total(net, batch):
     return net(batch["x"]).sum((1, 2, 3))
 
 
-def count_steps(on_read, **options):
+def count_steps(on_read, out=None, **options):
     """The model is linear, so each step lowers its bias by 1, and a round by its mean steps."""
     model = pt.sequential((5, 5, 1), pt.Local(1, 1, name="a"))
     strategy = pt.DiLoCo(3, inner_steps=2, outer_optimizer=PLAIN, **options)
     usual = {"epochs": 1, "batch_size": 1, "devices": 2, "loss": total, "optimizer": PLAIN}
-    run = pt.train(model, Watched(on_read, X[:24]), strategy=strategy, **usual)
+    run = pt.train(model, Watched(on_read, X[:24]), strategy=strategy, out=out, **usual)
     assert run.step == run.history[0]["examples"] == 24
     return run, -np.unique(run.network.get_weights()["a"]["bias"]).item() / 2
 
@@ -200,7 +200,7 @@ def test_the_others_take_over_from_a_replica_that_fails(caplog):
     assert "Replica 1 failed, and the others take over its data" in caplog.text
 
 
-def test_a_replica_that_hangs_is_left_behind(monkeypatch):
+def test_a_replica_that_hangs_is_left_behind(monkeypatch, tmp_path):
     monkeypatch.setattr(scheduler, "LATE_SECONDS", 0.0)
     monkeypatch.setattr("partition.training.strategies.diloco._LATE_FACTOR", 2)
     others, over = [], threading.Event()
@@ -208,10 +208,15 @@ def test_a_replica_that_hangs_is_left_behind(monkeypatch):
     def on_read(replica, indices):
         assert replica or over.wait(60)
         others.extend(indices if replica else ())
-        if len({*others}) == 24:
-            over.set()
 
-    assert count_steps(on_read)[0].summary["failed_replicas"] == 0
+    def save(self, *given, **named):  # which must not wait for the one that hangs
+        found = states(self, *given, **named)
+        over.set()
+        return found
+
+    states = Rounds.states
+    monkeypatch.setattr(Rounds, "states", save)
+    assert count_steps(on_read, tmp_path)[0].summary["failed_replicas"] == 0
     assert len({*others}) == 24
 
 
@@ -227,6 +232,22 @@ def test_the_deadline_is_for_a_step_and_not_for_a_round(monkeypatch):
     with pytest.raises(RuntimeError, match="replica 0 finished no step in 1 s"):
         pt.train(MODEL, data, epochs=3, batch_size=2, **options)
     assert len(epochs) == 2
+
+
+def test_what_an_epoch_is_too_short_for_is_said(caplog):
+    model = pt.sequential(1, pt.BatchNorm(momentum=0.9), pt.Dense(4))
+    strategy = pt.DiLoCo(4, inner_steps=10**9)
+    pt.train(model, (X[:40, 0, 0], Y[:40]), epochs=1, batch_size=1, strategy=strategy)
+    assert "at most 10 inner steps, not 1000000000" in caplog.text
+    assert "After 10 steps, the running statistics" in caplog.text
+
+
+def test_ftrl_is_refused_under_the_default_momentum():
+    options = {"epochs": 1, "optimizer": optax.chain(optax.clip(1), pt.ftrl(0.1)), "devices": 1}
+    with pytest.raises(ValueError, match=r"FTRL.*give outer_optimizer=optax.sgd\(1.0\)"):
+        pt.train(MODEL, (X, Y), strategy=pt.DiLoCo(2), **options)
+    run, sync = (pt.train(MODEL, (X, Y), strategy=x, **options) for x in (ALONE, pt.Sync()))
+    assert_close(run.network.get_weights(), sync.network.get_weights())
 
 
 def test_a_loss_that_is_not_finite_ends_the_run():
@@ -260,11 +281,11 @@ def test_a_signal_waits_for_the_round_and_loses_nothing(tmp_path, monkeypatch):
 
     def on_read(replica, _):
         if (number := next(reads)) == 18:  # in the second round, which then takes 1.5 s
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
         threading.Event().wait(1.5 * (number == 19))
 
     options = {"epochs": 1, "batch_size": 1, "strategy": pt.DiLoCo(2, inner_steps=8)}
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="143"):
         pt.train(MODEL, Watched(on_read), out=tmp_path, **options)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-32-epoch-0"]
     run = pt.train(MODEL, (X, Y), out=tmp_path, resume=True, **options)

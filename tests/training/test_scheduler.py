@@ -130,6 +130,20 @@ def test_the_bound_waits_for_no_replica_that_has_failed_or_stalled(start):
     assert set(taken(shards[0]).values()) == {1}
 
 
+def test_short_tasks_make_no_long_one_late(start):
+    begun = []
+
+    def before_push(number, order, part):
+        begun.append(part == 0)
+        time.sleep(0.004 * len(order.batches) * (1 + number))
+
+    scheduler, _, _ = start(2, before_push, lambda usual: 4 * usual)
+    for size, tasks in [(1, 8), (20, 2), (1, 40), (20, 2)]:
+        begun.clear()
+        run(scheduler, size * tasks, size)
+        assert size == 1 or sum(begun) == tasks  # so there was no copy
+
+
 def test_after_a_warm_start_the_others_owe_no_steps(start):
     scheduler, _, fakes = start(3, lambda *_: None, clocks=Clocks(3, 0, 1))
     run(scheduler, 20, alone=True)

@@ -209,7 +209,8 @@ class Epochs:
         self._display.advance(self.run.epoch + 1, outcome.examples, loss)
 
     def _diverged(self, what: str) -> TrainingError:
-        fix = "lower the learning rate, or scale the input with pt.Rescale"
+        outer = " or the outer optimiser's" * ("inner_steps" in self._options.facts)
+        fix = f"lower the learning rate{outer}, or scale the input with pt.Rescale"
         fix += ", and start anew in another folder" * bool(self._saver and self.run.epoch)
         return TrainingError(f"{what} at step {self.run.step}; {fix}")
 

@@ -19,7 +19,7 @@ class Interrupts:
     """
 
     def __init__(self, wanted: bool, saves: bool = True, steps: int = 1) -> None:
-        self._saves, self._seconds = saves, steps * STEP_SECONDS
+        self._saves, self._seconds = saves, min(steps * STEP_SECONDS, threading.TIMEOUT_MAX)
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {}
         self._timer = threading.Timer(self._seconds, self._give_up)

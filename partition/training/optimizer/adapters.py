@@ -51,6 +51,12 @@ class Adapters:
     def settings(self) -> Hyperparameters:
         return settings_of(self._given, self._public)
 
+    def keeps(self, kind: type) -> bool:
+        """Whether a part of its state is of that kind."""
+        state = jax.eval_shape(self._given.init, self._public)
+        parts = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
+        return any(isinstance(part, kind) for part in parts)
+
     def stored_names(self) -> set[str]:
         """Those of the state that it would have for the weights as the devices store them."""
         try:

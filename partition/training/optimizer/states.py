@@ -100,8 +100,8 @@ def import_state(
         has = "lacks" if unmatched[0] in names else "has"
         raise UsageError(
             f"resume: the run was saved with another {what}, whose state {has} {unmatched[0]}; "
-            f"give the {what} that it began with (a schedule has a state, and a fixed rate has "
-            "none), or start a new run from its weights"
+            f"give the {what} that it began with (a schedule or a momentum has a state, and a "
+            "fixed rate has none), or start a new run from its weights"
         )
 
     def pieces(name: str, path: Any, wanted: Sequence[Any]) -> list[Any]:

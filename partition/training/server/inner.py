@@ -57,7 +57,7 @@ class InnerReplica:
         self._started().take(order.batches, on_step, abandoned)
         if len(outcomes) < len(order.batches):
             return []
-        trained, running, _ = map(self._division.divide, self._job.leaves(self._network))
+        trained, running = map(self._division.divide, self._job.leaves(self._network)[:2])
         calls = []
         for shard, held, own, after in zip(self._shards, start, trained, running, strict=True):
             moved = jax.tree.map(self._difference, held.weights, own)

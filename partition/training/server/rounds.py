@@ -4,9 +4,9 @@ Shards hold pushes until they are told which ones a round has. So all of them ta
 push that comes from a replica after it was replaced changes nothing.
 """
 
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -49,7 +49,8 @@ class Rounds(Scheduler):
         self._between = True  # whether the open round has handed out no task yet
         self._seated = dict(enumerate(replicas))  # the actors that have a state to go on with
         self._states: States = dict  # the newest that are known here
-        self._progress = 0  # all replicas' steps, when they were last asked
+        self._asked: dict[int, Future[int]] = {}  # each replica, for its number of steps
+        self._steps: dict[int, int] = {}  # their last answers
 
     def next_generation(self) -> int:
         self._pushed, self._between, self._closing = {}, True, float("inf")
@@ -59,8 +60,8 @@ class Rounds(Scheduler):
         """The names in a state, and a function that waits for the replicas' present ones. So they
         cross the network while the run goes on."""
         before = self._states()
-        while not before:  # no step has been taken, so any replica's first state is right
-            before = self._ask(self._alive()[:1], "state")
+        while not before:  # for the names, and in case all are lost
+            before = self._ask((self._free() or self._alive())[:1], "state")
         calls = {number: self._members[number].actor.call("state") for number in self._free()}
 
         @cache
@@ -135,8 +136,7 @@ class Rounds(Scheduler):
     def _count(self, arrived: Mapping[int, Sequence[Receipt]]) -> list[Receipt]:
         self._pushed |= {number: receipt for number, own in arrived.items() for receipt in own}
         if len(self._pushed) >= self._quorum:
-            grace = _GRACE * statistics.median(self._durations)
-            self._closing = min(self._closing, time.monotonic() + grace)
+            self._closing = min(self._closing, time.monotonic() + _GRACE * self._usual)
         if not self._pushed or (self._working() and time.monotonic() < self._closing):
             return []
         receipts = sorted(self._pushed.values(), key=lambda receipt: receipt.task)
@@ -150,8 +150,11 @@ class Rounds(Scheduler):
 
     def _check_stall(self, waited: float) -> float:
         """A task has many steps, so it may take longer than the deadline for one."""
-        if waited < actors.STALL_SECONDS:
-            return waited
-        calls = [self._members[number].actor.call("progress") for number in self._alive()]
-        before, self._progress = self._progress, sum(filter(None, answers(calls, "a replica")))
-        return super()._check_stall(waited * (before == self._progress))
+        for number in self._alive() if waited > actors.STALL_SECONDS / 10 else ():
+            if call := self._asked.get(number):
+                if not call.done():
+                    continue
+                if not call.exception() and call.result() != self._steps.get(number, 0):
+                    self._steps[number], waited = call.result(), 0.0
+            self._asked[number] = self._members[number].actor.call("progress")
+        return super()._check_stall(waited)

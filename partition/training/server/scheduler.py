@@ -9,10 +9,11 @@ import logging
 import queue
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -90,8 +91,9 @@ class Scheduler:
         self._members = [_Member(actor) for actor in replicas]
         self._shards, self._patience, self._clocks = shards, patience, clocks
         self._returned = queue.SimpleQueue[tuple[int, Future[Any]]]()
-        self._durations = deque[float](maxlen=32)
-        self._late_after = float("inf")
+        self._durations = defaultdict[int, deque[float]](partial(deque, maxlen=32))  # by length
+        self._longest = 0  # the batches in this generation's longest task
+        self._usual = self._late_after = float("inf")
         self._errors: list[BaseException] = []  # of the replicas that have failed for good
         self._generation, self._tickets = -1, count()
         self._open: dict[int, float] = {}  # tasks that are out, and when each was last handed out
@@ -112,7 +114,8 @@ class Scheduler:
         """One generation, on all replicas or on one `alone`. Once `halted`, it finishes only the
         tasks that are out. Gives whether all were done."""
         ask_all(self._shards, "open", self.next_generation())
-        left, waited = len(tasks), 0.0
+        left, waited, self._longest = len(tasks), 0.0, max(map(len, tasks), default=0)
+        self._time_tasks()
         arrived: list[Receipt] = []
         try:
             while True:
@@ -218,10 +221,17 @@ class Scheduler:
         if self._clocks:
             self._clocks.settle(number, sum(len(order.batches) for order in member.unpushed))
         if began and member.order and member.order.generation == self._generation:
-            self._durations.append(time.monotonic() - began)
-            self._late_after = self._patience(statistics.median(self._durations))
+            self._durations[len(member.order.batches)].append(time.monotonic() - began)
+            self._time_tasks()
         current = (receipt for receipt in receipts if receipt.generation == self._generation)
         return [receipt for receipt in current if self._open.pop(receipt.task, None) is not None]
+
+    def _time_tasks(self) -> None:
+        """By the longest that were done, lest an epoch's short last ones make full ones late."""
+        if length := max(self._durations, default=0):
+            scale = max(self._longest / length, 1)
+            self._usual = scale * statistics.median(self._durations[length])
+            self._late_after = self._patience(self._usual)
 
     def _lose(self, number: int, error: BaseException) -> None:
         member = self._members[number]

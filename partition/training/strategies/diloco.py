@@ -1,5 +1,6 @@
 """DiLoCo (Douillard et al. 2023): replicas that train alone, and meet once in many steps."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -10,12 +11,13 @@ import numpy as np
 import optax
 
 from partition.data import Position
-from partition.errors import whole_number
+from partition.errors import UsageError, whole_number
 from partition.ir.parts import even_bounds
 from partition.storage import LazyArrays
 from partition.training.job import Footprint, Halted, Job, OnStep, Outcome, Trainer
 from partition.training.optimizer.adapters import Adapters
 from partition.training.optimizer.calling import check_optimizer
+from partition.training.optimizer.ftrl import FtrlState
 from partition.training.optimizer.states import OUTER, export_state, import_state, owned_by
 from partition.training.server import AveragingShard, InnerReplica, Receipt, Rounds, Server
 from partition.training.server.rounds import state_for
@@ -47,8 +49,12 @@ class DiLoCo:
         for name in ("replicas", "inner_steps"):
             object.__setattr__(self, name, whole_number(f"DiLoCo: {name}", getattr(self, name)))
         if self.quorum is not None:
-            quorum = whole_number("DiLoCo: quorum", self.quorum, most=self.replicas)
-            object.__setattr__(self, "quorum", quorum)
+            object.__setattr__(self, "quorum", whole_number("DiLoCo: quorum", self.quorum))
+            if self.quorum > self.replicas:
+                raise UsageError(
+                    f"DiLoCo: quorum is {self.quorum}; give at most the number of replicas, "
+                    f"which is {self.replicas}"
+                )
         if self.outer_optimizer is not None:
             check_optimizer("DiLoCo: outer_optimizer", self.outer_optimizer)
 
@@ -56,6 +62,20 @@ class DiLoCo:
     def _footprint(self) -> Footprint:
         """Shards have the weights, new ones, a momentum, and a push from each replica."""
         return Footprint(in_step=True, in_shards=3 + self.replicas, saved=1, states=self.replicas)
+
+    def _check(self, job: Job, inner: Adapters) -> None:
+        if self.outer_optimizer is None and inner.keeps(FtrlState):
+            raise UsageError(
+                "DiLoCo: FTRL computes the weights anew from its state, and can diverge under the "
+                "default outer momentum; give outer_optimizer=optax.sgd(1.0), or use pt.Downpour"
+            )
+        most = math.ceil(len(job.examples) / (job.plan.batch_size * self.replicas))
+        if most < self.inner_steps:
+            logging.getLogger("partition").warning(
+                "An epoch's end closes a round, so a replica takes at most %d inner steps, not %d.",
+                most,
+                self.inner_steps,
+            )
 
     def _outer(self, job: Job) -> Adapters:
         given = self.outer_optimizer or nesterov()
