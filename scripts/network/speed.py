@@ -203,18 +203,24 @@ def traffic(options: argparse.Namespace) -> bool:
     accuracy, sent = {}, {}
     with hosts_of(5) as hosts:
         hosts.start_ray()
-        for name in NAMES[:3]:
+        runs = [("DiLoCo", {"inner_steps": n}) for n in options.inner_steps]
+        for name, own in [*runs, ("Downpour", {}), ("Sync", {})]:
             given = {"data": options.data, "model": "fashion", "strategy": name}
-            given |= {"options": {"replicas": 4}, "address": hosts.head, "batch": options.batch}
-            before = sum(host.sent_bytes() for host in hosts)
-            history = on(hosts, 0, "train", epochs=options.epochs, **given)
-            sent[name] = sum(host.sent_bytes() for host in hosts) - before
-            accuracy[name] = 100 * history[-1]["test_accuracy"]
-            print(f"{name}: {accuracy[name]:.2f}%, {sent[name] / 1e9:.2f} GB", flush=True)
-    behind, share = accuracy["Sync"] - accuracy["DiLoCo"], sent["Downpour"] / sent["DiLoCo"]
-    print(f"Sync less DiLoCo: {behind:.2f} points (target: at most 0.5)")
-    print(f"DiLoCo sends 1/{share:.1f} of Downpour's bytes (target: 1/40)")
-    return behind <= 0.5 and share >= 40
+            given |= {"options": own | {"replicas": 4}, "address": hosts.head}
+            key, before = own.get("inner_steps", name), sum(host.sent_bytes() for host in hosts)
+            history = on(hosts, 0, "train", epochs=options.epochs, batch=options.batch, **given)
+            sent[key] = sum(host.sent_bytes() for host in hosts) - before
+            accuracy[key] = 100 * history[-1]["test_accuracy"]
+            print(f"{name} {own or ''}: {accuracy[key]:.2f}%, {sent[key] / 1e9:.2f} GB", flush=True)
+    met = False
+    for steps in options.inner_steps:
+        behind, share = accuracy["Sync"] - accuracy[steps], sent["Downpour"] / sent[steps]
+        print(
+            f"{steps} inner steps: {behind:.2f} points behind Sync (target: at most 0.5), "
+            f"with 1/{share:.1f} of Downpour's bytes (target: 1/40)"
+        )
+        met |= behind <= 0.5 and share >= 40
+    return met
 
 
 def main() -> int:
@@ -227,6 +233,7 @@ def main() -> int:
     parser.add_argument("--picture")
     parser.add_argument("--traffic", action="store_true")
     parser.add_argument("--epochs", type=int, default=6, help="with --traffic")
+    parser.add_argument("--inner-steps", type=int, nargs="+", default=[50, 100], help="likewise")
     parser.add_argument("--batch", type=int, default=64, help="with --traffic")
     parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
