@@ -129,7 +129,7 @@ def test_halo_has_one_meaning_and_the_slowest_layer_is_marked(show, face):
 def test_the_advice_and_its_table_agree(show):
     page = show(pt.plan(digits.model, 2, 32))
     assert page.text("#verdict dd")[2].startswith("Use only 1 device")
-    assert page.text("#use .marked th") == ["1 × 1"]
+    assert page.text("#use .marked th") == ["1 × 1", "Sync"]
     plan = pt.plan(digits.model, 12, 32, hardware="h100")
     alone = [point["parts_only"]["speedup"] for point in plan.advice()["curve"]]
     slower = re.search(r"12 would be (\d+)% slower", show(plan).text("#verdict dd")[2])
