@@ -212,14 +212,14 @@ def traffic(options: argparse.Namespace) -> bool:
             sent[key] = sum(host.sent_bytes() for host in hosts) - before
             accuracy[key] = 100 * history[-1]["test_accuracy"]
             print(f"{name} {own or ''}: {accuracy[key]:.2f}%, {sent[key] / 1e9:.2f} GB", flush=True)
-    met = False
+    met = True
     for steps in options.inner_steps:
         behind, share = accuracy["Sync"] - accuracy[steps], sent["Downpour"] / sent[steps]
         print(
             f"{steps} inner steps: {behind:.2f} points behind Sync (target: at most 0.5), "
             f"with 1/{share:.1f} of Downpour's bytes (target: 1/40)"
         )
-        met |= behind <= 0.5 and share >= 40
+        met &= behind <= 0.5 and share >= 40
     return met
 
 
